@@ -1,0 +1,1 @@
+"""Ports of scientific PyTorch models to Apple GPUs. Each framework has a subpackage."""

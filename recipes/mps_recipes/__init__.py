@@ -1,0 +1,1 @@
+"""The upstream tutorials, run through the ports."""

@@ -1,0 +1,17 @@
+"""Operators that are safe on every release of torch's ``mps`` backend, with Metal kernels where those are faster."""
+
+from ._runtime.first_use import KernelFallbackWarning
+from .gamma import digamma, lgamma, sample_gamma
+from .matmul import matmul
+from .negative_binomial import negative_binomial_log_prob
+from .softplus import softplus
+
+__all__ = [
+    "KernelFallbackWarning",
+    "digamma",
+    "lgamma",
+    "matmul",
+    "negative_binomial_log_prob",
+    "sample_gamma",
+    "softplus",
+]

@@ -1,0 +1,46 @@
+"""See broadcast operands as matrices, and cut them into blocks, without expanding them in memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+Block = tuple[slice, slice]
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def as_matrix(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """``tensor`` broadcast to ``shape``, with all but the last axis joined and a shared axis kept at size 1."""
+    tensor = tensor.reshape((1,) * (len(shape) - tensor.dim()) + tuple(tensor.shape))
+    if math.prod(tensor.shape[:-1]) > 1:
+        tensor = tensor.expand(*shape[:-1], -1)
+    return tensor.reshape(matrix_shape(tensor.shape))
+
+
+def unexpanded(matrix: Tensor) -> Tensor:
+    """Undo ``expand``. Not for autograd, which would send all gradients to the first row."""
+    return matrix[tuple(slice(None if stride else 1) for stride in matrix.stride())]
+
+
+def blocks(rows: int, columns: int, most: int) -> Iterator[Block]:
+    """Cover a matrix by blocks of at most ``most`` elements, each of which is contiguous in it."""
+    height = max(1, most // max(1, columns))
+    for row in range(0, rows, height):
+        for column in range(0, columns, most):
+            yield slice(row, row + height), slice(column, column + most)
+
+
+def part(matrix: Tensor, block: Block) -> Tensor:
+    """The view of ``matrix`` that broadcasts to ``block``."""
+    return matrix[
+        tuple(cut if size > 1 else slice(None) for cut, size in zip(block, matrix.shape, strict=True))
+    ]
+
+
+def with_steps(matrix: Tensor) -> tuple[Tensor, int, int]:
+    """A kernel's arguments for a matrix: itself and, once it is contiguous, its steps along both axes."""
+    rows, columns = matrix.shape
+    return matrix, columns if rows > 1 else 0, int(columns > 1)

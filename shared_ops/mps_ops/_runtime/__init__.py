@@ -1,0 +1,1 @@
+"""Compile and launch ``.metal`` text, on Apple GPUs and on NVIDIA GPUs."""

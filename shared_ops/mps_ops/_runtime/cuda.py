@@ -1,0 +1,118 @@
+"""The runtime for NVIDIA GPUs: the same Metal text, through the NVRTC library that comes with torch."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .source import Parameter, Signature, entry_call, signatures, to_cpp
+
+_HEADERS = {
+    "metal_stdlib": Path(__file__).parent / "include" / "metal_stdlib",
+    "metal_backend": Path(__file__).parent / "cuda_backend.h",
+}
+
+
+@functools.cache
+def _nvrtc() -> ctypes.CDLL:
+    if torch.version.cuda is None:
+        raise RuntimeError("This build of torch has no CUDA compiler.")
+    return ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call_driver(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        text = c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"{function} failed: {(text.value or b'unknown error').decode()}")
+
+
+def _strings(texts: Sequence[str]) -> "ctypes.Array[c_char_p]":
+    return (c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _output(program: c_void_p, kind: str) -> bytes:
+    size = c_size_t()
+    getattr(_nvrtc(), f"nvrtcGet{kind}Size")(program, byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    getattr(_nvrtc(), f"nvrtcGet{kind}")(program, buffer)
+    return buffer.raw
+
+
+def _entry(kernel: Signature) -> str:
+    def declare(parameter: Parameter) -> str:
+        return f"{parameter.element}{'' if parameter.by_reference else '*'} {parameter.name}"
+
+    call = entry_call(kernel, lambda parameter: parameter.name)
+    parameters = ", ".join(map(declare, kernel.buffers))
+    return f'extern "C" __global__ void {kernel.name}_entry({parameters}) {{ {call} }}'
+
+
+def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
+    """Machine code for ``source``. This needs no GPU."""
+    entries = "\n".join(map(_entry, signatures(source).values()))
+    # Inside namespace metal, Metal's min, log and float3 hide CUDA's own.
+    body = to_cpp(source, lambda kernel: "__shared__")
+    text = (
+        f"#include <metal_stdlib>\nnamespace metal {{ namespace program {{\n#line 1\n{body}\n{entries}\n}}}}"
+    )
+    # Like Metal: flush subnormals, and fuse a * b + c unless the source forbids it.
+    fuse = "false" if re.search(r"#\s*pragma\s+\w+\s+fp\s+contract\s*\(\s*off", source) else "true"
+    target = "--gpu-architecture=sm_{}{}".format(*capability)
+    options = [target, "--std=c++17", "-default-device", "-lineinfo", "--ftz=true", f"--fmad={fuse}"]
+
+    program, headers = c_void_p(), _strings([path.read_text() for path in _HEADERS.values()])
+    _nvrtc().nvrtcCreateProgram(
+        byref(program), text.encode(), b"source.metal", 2, headers, _strings([*_HEADERS])
+    )
+    try:
+        if _nvrtc().nvrtcCompileProgram(program, len(options), _strings(options)):
+            raise SyntaxError(_output(program, "ProgramLog").rstrip(b"\0").decode())
+        return _output(program, "CUBIN")
+    finally:
+        _nvrtc().nvrtcDestroyProgram(byref(program))
+
+
+def _scalar(argument: torch.Tensor | int | float) -> c_void_p | c_int64 | c_float:
+    if isinstance(argument, torch.Tensor):
+        return c_void_p(argument.data_ptr())
+    return c_float(argument) if isinstance(argument, float) else c_int64(argument)
+
+
+class CudaProgram:
+    def __init__(self, source: str, device: torch.device) -> None:
+        self._device = device
+        cubin = compile_cubin(source, torch.cuda.get_device_capability(device))
+        handle, module, self._context = c_int(), c_void_p(), c_void_p()
+        _call_driver("cuDeviceGet", byref(handle), device.index)
+        _call_driver("cuDevicePrimaryCtxRetain", byref(self._context), handle)
+        self._in_context("cuModuleLoadData", byref(module), cubin)
+        self._functions = {name: c_void_p() for name in signatures(source)}
+        for name, function in self._functions.items():
+            self._in_context("cuModuleGetFunction", byref(function), module, f"{name}_entry".encode())
+
+    def _in_context(self, function: str, *arguments: object) -> None:
+        """The calling thread may be autograd's, or have another GPU selected."""
+        _call_driver("cuCtxPushCurrent_v2", self._context)
+        try:
+            _call_driver(function, *arguments)
+        finally:
+            _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def launch(
+        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
+    ) -> None:
+        values = [_scalar(argument) for argument in arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        self._in_context("cuLaunchKernel", self._functions[name], *groups, *group, 0, stream, pointers, None)

@@ -1,0 +1,30 @@
+"""The runtime for Apple GPUs. Nothing else calls ``torch.mps.compile_shader``."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+class MetalProgram:
+    def __init__(self, source: str) -> None:
+        self._library = torch.mps.compile_shader(source)
+        # Building a pipeline is slow and can fail apart from compiling, so each is built once.
+        self._pipeline = functools.cache(self._build_pipeline)
+
+    def _build_pipeline(self, name: str) -> Any:
+        pipeline = getattr(self._library, name)
+        if pipeline.thread_execution_width != 32:
+            raise RuntimeError(f"{name} needs SIMD groups of 32, not {pipeline.thread_execution_width}.")
+        return pipeline
+
+    def launch(
+        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
+    ) -> None:
+        pipeline = self._pipeline(name)
+        if group[0] * group[1] * group[2] > pipeline.max_threads_per_threadgroup:
+            limit = pipeline.max_threads_per_threadgroup
+            raise RuntimeError(f"This GPU runs {name} in groups of at most {limit} threads, not {group}.")
+        threads = [count * size for count, size in zip(groups, group, strict=True)]
+        pipeline(*arguments, threads=threads, group_size=list(group))
