@@ -1,0 +1,43 @@
+"""``python -m mps_sim``: run a script or a module with the simulated device installed."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from . import install
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m mps_sim",
+        usage="%(prog)s [--torch RELEASE] [--no-silent-bugs] (SCRIPT | -m MODULE) [ARGS]",
+        description="Run Python code with a simulated mps device.",
+    )
+    parser.add_argument(
+        "--torch", metavar="RELEASE", help="behave as this release (default: the installed one)"
+    )
+    parser.add_argument("--no-silent-bugs", action="store_true", help="run calls that are wrong on some Macs")
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module instead of a script")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    options = parser.parse_args()
+    if not options.command:
+        parser.error("name a script, or a module with -m")
+    target = options.command[0]
+    if not options.module and not Path(target).exists():
+        parser.error(f"there is no script {target}")
+    try:
+        install(options.torch, silent_bugs=not options.no_silent_bugs)
+    except (ValueError, RuntimeError) as error:
+        parser.error(str(error))
+
+    sys.argv = options.command
+    if options.module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(target).resolve().parent)
+        runpy.run_path(target, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Show operator calls to the rules that hold for the simulated release."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ._operators import base_name, overload
+
+
+@dataclass(frozen=True)
+class Rule:
+    """In torch 2.``first`` to 2.``last``, a call of one of ``operators`` that ``applies`` raises ``error``.
+
+    ``operators`` are base names, separated by spaces. ``applies`` gets the call's arguments as attributes,
+    named as in the operator's schema; ``self`` is also available as ``input``.
+    """
+
+    operators: str
+    applies: Callable[[Any], object]
+    message: str
+    first: int = 0
+    last: int = 99
+    error: type[Exception] = RuntimeError
+
+
+_active: dict[str, list[Rule]] = defaultdict(list)
+
+
+@functools.cache
+def _argument_names(op: str) -> list[str]:
+    return [argument.name for argument in overload(op)._schema.arguments]
+
+
+def _inspect(op: str, arguments: Sequence[object]) -> None:
+    named = dict(zip(_argument_names(op), arguments, strict=True))
+    call = SimpleNamespace(**{"input": named.get("self"), **named})
+    for rule in _active[base_name(op)]:
+        if rule.applies(call):
+            raise rule.error(rule.message)
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """``linear`` decomposes before it reaches the device, so its rules are applied here."""
+    _inspect("aten::linear", (input, weight, bias))
+    return torch.ops.aten.linear.default.decompose(input, weight, bias)
+
+
+@functools.cache
+def _register_inspectors() -> tuple[torch.library.Library, ...]:
+    own, aten = torch.library.Library("mps_sim", "DEF"), torch.library.Library("aten", "IMPL")
+    own.define("inspect(str op, Any[] arguments) -> ()")
+    own.impl("inspect", _inspect, "CPU")
+    for key in ("AutogradMPS", "MPS"):
+        aten.impl("linear", _linear, key)
+    return own, aten
+
+
+def activate(rules: Iterable[Rule], minor: int) -> set[str]:
+    """Put the rules for torch 2.``minor`` in force, and return the operators that they look at."""
+    _register_inspectors()
+    _active.clear()
+    for rule in rules:
+        if rule.first <= minor <= rule.last:
+            for name in rule.operators.split():
+                _active[name].append(rule)
+    return set(_active)

@@ -1,0 +1,1 @@
+"""Metal source off a Mac: run on the CPU (``library``), and compiled strictly (``strict``)."""

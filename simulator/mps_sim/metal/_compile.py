@@ -1,0 +1,82 @@
+"""Build the CPU runtime, and Metal source against it."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import mps_ops
+from mps_ops._runtime.source import Parameter, Signature, entry_call, signatures, to_cpp
+
+from .._build import NATIVE, BuildError, build
+from .lint import language_faults
+
+STDLIB = Path(mps_ops.__file__).parent / "_runtime" / "include"
+# Metal has these without `using namespace metal`.
+BUILT_IN_NAMES = "".join(
+    f"using metal::{name};"
+    for name in [
+        "as_type",
+        "half",
+        *(f"{kind}{n}" for kind in ("float", "int", "uint", "bool") for n in "234"),
+    ]
+)
+_CPU = Path(__file__).parent / "cpu"
+
+
+@functools.cache
+def _runtime_path() -> Path:
+    flags = ["-std=c++20", "-O2", "-fno-semantic-interposition", f"-I{_CPU}", f"-I{NATIVE}"]
+    return build(
+        "runtime", (_CPU / "runtime.cpp").read_text(), flags, [*_CPU.glob("*.h"), NATIVE / "poison.h"]
+    )
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_runtime_path()))
+    library.mps_sim_launch.restype = ctypes.c_char_p
+    return library
+
+
+def _entry(kernel: Signature) -> str:
+    """The kernel's entry point, and the bounds of the section that holds its threadgroup variables."""
+
+    def buffer(parameter: Parameter) -> str:
+        return f"{'*' * parameter.by_reference}({parameter.element}*)buffers_[{parameter.index}]"
+
+    name, section = kernel.name, f"shared_{kernel.name}"
+    return f"""
+        void {name}_entry(void** buffers_) {{ {entry_call(kernel, buffer)} }}
+        extern char __start_{section}[] __attribute__((weak)), __stop_{section}[] __attribute__((weak));
+        char* {name}_shared[2] = {{__start_{section}, __stop_{section}}};"""
+
+
+def compile_for_cpu(source: str) -> ctypes.CDLL:
+    """Raises ``SyntaxError``, as torch does for source that Apple's compiler rejects."""
+    if faults := language_faults(source):
+        raise SyntaxError("\n".join(faults))
+    body = to_cpp(source, lambda kernel: f'static __attribute__((section("shared_{kernel}")))')
+    text = f"""#include <metal_stdlib>
+        {BUILT_IN_NAMES}
+        #line 1 "source.metal"
+        {body}
+        extern "C" {{
+        {"".join(map(_entry, signatures(source).values()))}
+        extern char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
+        char* image_bounds[2] = {{__ehdr_start, _end}};
+        }}"""
+    flags = [
+        *("-std=c++17", "-O2", "-w", "-nostdinc", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions"),
+        *(
+            "-fno-strict-aliasing",
+            "-fwrapv",
+            "-fno-threadsafe-statics",
+            "-fsanitize=thread,bounds,integer-divide-by-zero",
+        ),
+        *(f"-I{STDLIB}", f"-I{_CPU}", "-Wl,-Bsymbolic", "-nodefaultlibs", str(_runtime_path())),
+        *("-lm", "-lc", "-lgcc"),
+    ]
+    try:
+        return ctypes.CDLL(str(build("kernels", text, flags, [*STDLIB.iterdir(), *_CPU.iterdir()])))
+    except BuildError as error:
+        raise SyntaxError(str(error)) from None

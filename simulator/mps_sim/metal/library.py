@@ -1,0 +1,138 @@
+"""``torch.mps.compile_shader`` on the CPU, with torch's calling convention."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mps_ops._runtime.source import Signature, signatures
+
+from .._counters import record
+from ._arguments import extent, inline_bytes
+from ._compile import compile_for_cpu, runtime
+from .lint import MOST_BUFFERS
+
+_MOST_THREADGROUP_BYTES = 32_768
+_one_launch_at_a_time = threading.Lock()
+
+
+class KernelError(RuntimeError):
+    """A kernel did something that on a GPU would corrupt memory, hang or give garbage."""
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("start", ctypes.c_void_p),
+        ("bytes", ctypes.c_size_t),
+        ("writable", ctypes.c_bool),
+    )
+
+
+def _exported_region(library: ctypes.CDLL, symbol: str, name: bytes, *, writable: bool) -> _Region:
+    start, stop = (ctypes.c_size_t * 2).in_dll(library, symbol)
+    return _Region(name, start, stop - start, writable)
+
+
+def _axes(sizes: int | Sequence[int]) -> list[int]:
+    return [sizes] if isinstance(sizes, int) else list(sizes)
+
+
+class Kernel:
+    max_threads_per_threadgroup = 1024
+    thread_execution_width = 32
+
+    def __init__(self, library: ctypes.CDLL, signature: Signature) -> None:
+        self._name = signature.name
+        self._buffers = signature.buffers
+        self._entry = getattr(library, f"{self._name}_entry")
+        self._constants = _exported_region(library, "image_bounds", b"the constants", writable=False)
+        self._shared = _exported_region(library, f"{self._name}_shared", b"threadgroup memory", writable=True)
+        self.static_thread_group_memory_length = self._shared.bytes
+        if self._shared.bytes > _MOST_THREADGROUP_BYTES:
+            raise RuntimeError(
+                f"Failed to created pipeline state object, error: {self._name} needs {self._shared.bytes} bytes "
+                f"of threadgroup memory, and the most is {_MOST_THREADGROUP_BYTES}."
+            )
+
+    def _grid(self, arguments: Sequence[Any], threads: Any, group_size: Any) -> tuple[list[int], list[int]]:
+        if threads is None:
+            threads = next((value.numel() for value in arguments if isinstance(value, torch.Tensor)), [])
+        threads = _axes(threads)
+        if not 1 <= len(threads) <= 3:
+            raise RuntimeError("Number of threads is undefined or has wrong dimension")
+        if group_size is None:
+            group_size = [self.max_threads_per_threadgroup, 1, 1][: len(threads)]
+        group_size = _axes(group_size)
+        if len(group_size) != len(threads):
+            raise RuntimeError("threads and group_size must have the same number of dimensions")
+        if math.prod(group_size) > self.max_threads_per_threadgroup:
+            raise ValueError(f"Threadgroup size exceeds {self.max_threads_per_threadgroup} limit")
+        if not all(0 < size < 2**32 for size in threads + group_size):
+            raise KernelError(
+                f"{self._name}: each axis needs 1 to 2^32 - 1 threads, not {threads}, {group_size}."
+            )
+        return [*threads, 1, 1][:3], [*group_size, 1, 1][:3]
+
+    def __call__(
+        self,
+        *arguments: Any,
+        threads: int | Sequence[int] | None = None,
+        group_size: int | Sequence[int] | None = None,
+        arg_casts: Mapping[int, str] | str | None = None,
+    ) -> None:
+        """Like torch, it compares no argument with the kernel's signature: a wrong type arrives as its bits."""
+        if len(arguments) > MOST_BUFFERS:
+            raise KernelError(f"{self._name}: Metal binds at most {MOST_BUFFERS} arguments.")
+        grid = [(ctypes.c_uint * 3)(*sizes) for sizes in self._grid(arguments, threads, group_size)]
+        bound, inline = {}, []
+        for index, value in enumerate(arguments):
+            if isinstance(value, torch.Tensor) and value.is_mps:
+                bound[index] = (value.data_ptr(), extent(value))
+            else:
+                data = inline_bytes(
+                    value, arg_casts.get(index) if isinstance(arg_casts, Mapping) else arg_casts
+                )
+                inline.append(ctypes.create_string_buffer(data, len(data) + 64))
+                bound[index] = (ctypes.addressof(inline[-1]), len(data))
+
+        pointers, regions = (ctypes.c_void_p * MOST_BUFFERS)(), [self._shared]
+        for parameter in self._buffers:
+            if parameter.index not in bound:
+                raise KernelError(f"{self._name}: nothing was passed for '{parameter.name}'.")
+            pointers[parameter.index], size = bound[parameter.index]
+            name = f"'{parameter.name}'".encode()
+            regions.append(_Region(name, pointers[parameter.index], size, parameter.writable))
+        regions += [
+            _Region(b"the arguments", ctypes.addressof(pointers), ctypes.sizeof(pointers)),
+            self._constants,
+        ]
+
+        record("kernel", self._name)
+        record("launch", self._name)
+        memory = (_Region * len(regions))(*regions)
+        with _one_launch_at_a_time:
+            fault = runtime().mps_sim_launch(
+                self._entry, pointers, memory, ctypes.c_size_t(len(memory)), *grid
+            )
+        if fault:
+            raise KernelError(f"{self._name}: {fault.decode()}.")
+
+
+class ShaderLibrary:
+    def __init__(self, source: str) -> None:
+        self._library = compile_for_cpu(source)
+        self._signatures = signatures(source)
+
+    def __getattr__(self, name: str) -> Kernel:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name not in self._signatures:
+            raise RuntimeError(f"Failed to create function state object for: {name}")
+        return Kernel(self._library, self._signatures[name])
+
+    def __dir__(self) -> list[str]:
+        return list(self._signatures)
