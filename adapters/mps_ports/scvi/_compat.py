@@ -1,0 +1,16 @@
+"""Make cell2location importable: it needs a helper that Pyro dropped in 1.9.2."""
+
+import importlib
+import operator
+
+from .._extras import require
+
+require("scvi", "cell2location")
+
+
+def _deep_getattr(owner: object, path: str) -> object:
+    return operator.attrgetter(path)(owner)
+
+
+for _name in ("pyro.infer.autoguide.utils", "pyro.infer.autoguide.guides"):
+    vars(importlib.import_module(_name)).setdefault("deep_getattr", _deep_getattr)

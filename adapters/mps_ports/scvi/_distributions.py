@@ -1,0 +1,124 @@
+"""Pyro distributions and transforms that compute through ``mps_ops``."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions import constraints
+from pyro.distributions.transforms import SoftplusTransform
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import biject_to, transform_to
+
+import mps_ops
+
+
+class Gamma(dist.Gamma):
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        shape, rate = self.concentration, self.rate
+        return shape.xlogy(rate) + (shape - 1).xlogy(value) - rate * value - mps_ops.lgamma(shape)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        if not self.rate.is_mps or (self.concentration.requires_grad and torch.is_grad_enabled()):
+            return super().rsample(sample_shape)
+        draws = mps_ops.sample_gamma(self.concentration.expand(self._extended_shape(sample_shape)))
+        return (draws / self.rate).clamp(min=torch.finfo(draws.dtype).tiny)
+
+
+class NegativeBinomial(dist.TorchDistribution):
+    """Stands for ``GammaPoisson(dispersion, dispersion / mean)``.
+
+    ``parameters`` returns the mean and the dispersion. It is called only if they are needed,
+    which while the posterior is sampled they are not.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.nonnegative_integer
+
+    def __init__(self, parameters: Callable[[], tuple[Tensor, Tensor]], batch_shape: torch.Size) -> None:
+        self._parameters = functools.cache(parameters)
+        super().__init__(batch_shape, validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._parameters()[0].expand(self.batch_shape)
+
+    @property
+    def concentration(self) -> Tensor:
+        return self._parameters()[1].expand(self.batch_shape)
+
+    @property
+    def rate(self) -> Tensor:
+        return self.concentration / self.mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean * (1 + 1 / self.rate)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: object = None) -> "NegativeBinomial":
+        return NegativeBinomial(self._parameters, torch.Size(batch_shape))
+
+    @torch.no_grad()
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return torch.poisson(Gamma(self.concentration, self.rate).sample(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return mps_ops.negative_binomial_log_prob(value, self.mean, self._parameters()[1])
+
+
+def _safe_version(distribution: Any) -> Any:
+    kind = type(distribution)
+    if kind is dist.Gamma:
+        safe = Gamma(distribution.concentration, distribution.rate, validate_args=False)
+        safe._validate_args = distribution._validate_args
+        return safe
+    if kind is dist.GammaPoisson:
+        dispersion, rate = distribution.concentration, distribution.rate
+        return NegativeBinomial(lambda: (dispersion / rate, dispersion), distribution.batch_shape)
+    if kind is dist.Independent:
+        return _safe_version(distribution.base_dist).to_event(distribution.reinterpreted_batch_ndims)
+    return distribution
+
+
+class SafeDistributions(Messenger):
+    """Swaps the distributions of a model's sites for those above, and keeps each site's value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, Tensor] = {}
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        message["fn"] = _safe_version(message["fn"])
+
+    def _pyro_post_sample(self, message: dict[str, Any]) -> None:
+        self.values[message["name"]] = message["value"]
+
+
+class Softplus(SoftplusTransform):
+    """Pyro's transform on every device but ``mps``, where that one loses small values."""
+
+    def _call(self, x: Tensor) -> Tensor:
+        return mps_ops.softplus(x) if x.is_mps else super()._call(x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        if not y.is_mps:
+            return super()._inverse(y)
+        # Older releases compute expm1 as exp - 1 there.
+        small, large = y.clamp(max=0.25), y.clamp(min=0.25)
+        series = small.log() + small / 2 + small**2 / 24 - small**4 / 2880
+        return torch.where(y < 0.25, series, super()._inverse(large))
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return -self._call(-x)
+
+
+def use_accurate_softplus() -> None:
+    """Replace the transform wherever Pyro or cell2location's import has registered it."""
+    for registry in (biject_to, transform_to):
+        for constraint in (constraints.positive, constraints.softplus_positive):
+            if type(registry(constraint)) is SoftplusTransform:
+                registry.register(constraint, lambda _: Softplus())

@@ -1,0 +1,97 @@
+"""Checks of counts and signatures, made before any training."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+_VALUES_AT_A_TIME = 2**24
+_USE_RAW = "Put the raw counts in adata.X, or name the layer that holds them in setup_anndata(layer=...)."
+
+
+def _some(names: Any) -> str:
+    names = list(names)
+    return ", ".join(map(repr, map(str, names[:3]))) + (", ..." if len(names) > 3 else "")
+
+
+def _stored_values(counts: Any) -> Iterator[np.ndarray]:
+    """A sparse matrix stays sparse, and one on disk is read in pieces."""
+    if sparse.issparse(counts) and counts.format in ("csr", "csc"):
+        yield from np.array_split(counts.data, counts.nnz // _VALUES_AT_A_TIME + 1)
+        return
+    step = max(1, _VALUES_AT_A_TIME // counts.shape[1])
+    for start in range(0, counts.shape[0], step):
+        rows = counts[start : start + step]
+        yield rows.tocsr().data if sparse.issparse(rows) else np.asarray(rows)
+
+
+def check_counts(counts: Any, name: str = "The counts") -> None:
+    if 0 in counts.shape:
+        raise ValueError(f"{name} have shape {counts.shape}. Check the filters that selected rows and genes.")
+    any_count = False
+    for values in _stored_values(counts):
+        if not np.isfinite(values).all():
+            raise ValueError(f"{name} hold NaN or infinite values. Drop those rows, or set the values to 0.")
+        if (values < 0).any():
+            raise ValueError(
+                f"{name} hold negative values such as {values.min():g}, so they look scaled. {_USE_RAW}"
+            )
+        if values.dtype.kind == "f" and (fractional := values[values != np.rint(values)]).size:
+            raise ValueError(
+                f"{name} hold fractions such as {fractional[0]:g}, so they look normalised. {_USE_RAW} "
+                "Counts that were corrected for background can be rounded."
+            )
+        any_count = any_count or bool(values.any())
+    if not any_count:
+        raise ValueError(f"{name} are all zero. {_USE_RAW}")
+
+
+def check_genes(genes: pd.Index, name: str = "adata.var_names") -> None:
+    if genes.has_duplicates:
+        raise ValueError(
+            f"{name} has duplicate gene names: {_some(genes[genes.duplicated()].unique())}. "
+            "Name the genes by ENSEMBL ID, or drop the duplicates."
+        )
+
+
+def check_signatures(signatures: object, genes: pd.Index) -> None:
+    if not isinstance(signatures, pd.DataFrame):
+        raise TypeError(
+            f"cell_state_df must be a DataFrame of genes by cell types, not {type(signatures).__name__}."
+        )
+    check_genes(signatures.index, "cell_state_df.index")
+    if not genes.equals(signatures.index):
+        raise ValueError(
+            f"The genes of cell_state_df do not line up with adata.var_names. {_remedy(signatures, genes)}"
+        )
+    if text := [
+        name for name, dtype in signatures.dtypes.items() if not pd.api.types.is_numeric_dtype(dtype)
+    ]:
+        raise ValueError(
+            f"cell_state_df has columns that are not numbers: {_some(text)}. Keep only cell types."
+        )
+    values = signatures.to_numpy(dtype="float64", na_value=np.nan)
+    if (bad := ~(np.isfinite(values) & (values >= 0)).all(0)).any():
+        raise ValueError(
+            f"cell_state_df has negative, NaN or infinite values for {_some(signatures.columns[bad])}. "
+            "Signatures are mean counts on a linear scale, as RegressionModelMPS exports them."
+        )
+    if not values.any():
+        raise ValueError("cell_state_df holds no expression. Give each cell type's mean count of each gene.")
+
+
+def _remedy(signatures: pd.DataFrame, genes: pd.Index) -> str:
+    shared = genes.intersection(signatures.index)
+    if len(shared) == len(genes) == len(signatures):
+        return "Their order differs: pass cell_state_df.loc[adata.var_names]."
+    if len(shared):
+        return (
+            f"They share {len(shared)} of {len(signatures)} and {len(genes)} genes. With "
+            "shared = adata.var_names.intersection(cell_state_df.index), set up adata[:, shared].copy() "
+            "and pass cell_state_df.loc[shared]."
+        )
+    if genes.isin(signatures.columns).any():
+        return "Its genes are in the columns: pass cell_state_df.T."
+    return f"They share no name ({_some(signatures.index)} against {_some(genes)}). Use one kind of gene ID in both."
