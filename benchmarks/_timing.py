@@ -1,0 +1,36 @@
+"""Time work on whichever GPU is there."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def hardware(device: torch.device) -> str:
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device.type} on {platform.platform()}"
+    )
+    return f"{name}, torch {torch.__version__}"
+
+
+def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 20, rounds: int = 7) -> float:
+    """The median over ``rounds`` of the time per call, host and device together."""
+    wait = getattr(torch, device.type).synchronize
+    times = []
+    for _ in range(rounds + 1):
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        wait()
+        times.append((time.perf_counter() - start) / calls * 1e3)
+    return statistics.median(times[1:])
+
+
+def verdict(label: str, value: float, target: float) -> bool:
+    print(f"{label}: {value:.4g} (target {target:g}) {'met' if value >= target else 'MISSED'}")
+    return value >= target

@@ -1,0 +1,83 @@
+"""Compare the abundances of a finished ``mps-recipes lymph-node`` run with two runs of stock cell2location.
+
+Usage: python benchmarks/agreement_cell2location.py RESULTS_DIR
+
+Stock gets the run's counts, signatures and settings. It runs on an NVIDIA GPU or the CPU.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import anndata
+import pandas as pd
+import scvi
+import torch
+from _timing import verdict
+
+import mps_ports.scvi  # noqa: F401  (mends the import below)
+
+# isort: split
+from cell2location.models import Cell2location
+
+ABUNDANCE = "means_cell_abundance_w_sf"
+
+
+def stock_abundance(
+    spatial: Any, signatures: pd.DataFrame, settings: dict[str, Any], seed: int
+) -> pd.DataFrame:
+    scvi.settings.seed = seed
+    accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+    adata = anndata.AnnData(
+        spatial.X, spatial.obs[["_scvi_batch"]].rename(columns=lambda _: "slide"), spatial.var
+    )
+    Cell2location.setup_anndata(adata, batch_key="slide")
+    model = Cell2location(
+        adata,
+        signatures,
+        N_cells_per_location=settings["cells_per_location"],
+        detection_alpha=settings["detection_alpha"],
+    )
+    start = time.perf_counter()
+    model.train(
+        settings["epochs"], lr=settings["learning_rate"], accelerator=accelerator, enable_progress_bar=False
+    )
+    print(f"Stock, seed {seed}: trained in {time.perf_counter() - start:.0f} s on {accelerator}")
+    sampling = {
+        "num_samples": settings["posterior_samples"],
+        "batch_size": adata.n_obs,
+        "accelerator": accelerator,
+    }
+    return model.export_posterior(adata, sampling).obsm[ABUNDANCE]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    results = parser.parse_args().results
+    spatial = anndata.read_h5ad(results / "spatial.h5ad")
+    signatures = pd.read_csv(results / "signatures.csv", index_col=0).loc[spatial.var_names]
+    metrics = json.loads((results / "metrics.json").read_text())
+
+    first, second = (
+        stock_abundance(spatial, signatures, metrics["settings"], metrics["seed"] + n) for n in (1, 2)
+    )
+    port = spatial.obsm[ABUNDANCE]
+    pairs = {
+        "port, stock 1": (port, first),
+        "port, stock 2": (port, second),
+        "stock 1, stock 2": (first, second),
+    }
+    table = pd.DataFrame({name: a.corrwith(b) for name, (a, b) in pairs.items()}).set_axis(signatures.columns)
+    print(
+        f"Pearson r over locations, after {metrics['settings']['epochs']} epochs, port on {metrics['device']}:"
+    )
+    print(table.round(4))
+    sys.exit(not verdict("Lowest r between the port and stock", table.iloc[:, :2].min(axis=None), 0.995))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""The table of recipes. Each imports its framework only when it runs."""
+
+import typer
+
+from .lymph_node.command import lymph_node
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(lymph_node)
+
+
+@app.callback()
+def recipes() -> None:
+    """Run an upstream tutorial through its port, on the tutorial's data or on your own."""

@@ -1,0 +1,63 @@
+"""The options of ``mps-recipes lymph-node``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from .._options import Device, Out, Quick, Seed
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < float("inf"):
+        raise typer.BadParameter("must be a positive number")
+    return value
+
+
+def lymph_node(
+    quick: Quick = False,
+    device: Device = None,
+    out: Out = None,
+    seed: Seed = 0,
+    spatial: Annotated[
+        Path | None, Option(exists=True, help="An h5ad file or a Space Ranger folder.")
+    ] = None,
+    reference: Annotated[Path | None, Option(exists=True, help="An h5ad file of single cells.")] = None,
+    labels_key: Annotated[str | None, Option(help="The reference's column of cell types.")] = None,
+    batch_key: Annotated[str | None, Option(help="The reference's column of batches.")] = None,
+    covariate: Annotated[
+        list[str] | None, Option(help="A reference column of technical effects. It can be repeated.")
+    ] = None,
+    sample_key: Annotated[
+        str | None, Option(help="The spatial data's column of slides.", show_default="sample, if present")
+    ] = None,
+    cells_per_location: Annotated[
+        float, Option(callback=_positive, help="The expected cells in a spot.")
+    ] = 30,
+    detection_alpha: Annotated[
+        float, Option(callback=_positive, help="Use 200 if detection varies little within a slide.")
+    ] = 20,
+    reference_epochs: Annotated[
+        int | None, Option(min=1, help="For the signatures.", show_default="250")
+    ] = None,
+    epochs: Annotated[int | None, Option(min=1, help="For the mapping.", show_default="30000")] = None,
+) -> None:
+    """Map cell types onto a Visium slide with cell2location."""
+    import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
+
+    from .._run import Run
+    from . import data, tutorial
+
+    run = Run("lymph-node", quick=quick, device=device, out=out, seed=seed)
+    columns = data.Columns(labels_key, batch_key, covariate or [], sample_key)
+    settings = tutorial.QUICK if quick else tutorial.Settings()
+    settings = settings._replace(
+        cells_per_location=cells_per_location,
+        detection_alpha=detection_alpha,
+        reference_epochs=reference_epochs or settings.reference_epochs,
+        epochs=epochs or settings.epochs,
+    )
+    with run.step("Read the data"):
+        inputs = data.load(spatial, reference, columns, quick=quick)
+    tutorial.main(run, inputs, settings)

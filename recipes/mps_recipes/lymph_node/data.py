@@ -1,0 +1,166 @@
+"""Read the slide and the reference, and check all that can be checked before training."""
+
+import itertools
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pooch
+import scanpy as sc
+from anndata import AnnData, read_h5ad
+
+from mps_ports.scvi._validation import check_counts
+
+from .._download import download
+from . import tissue
+
+SLIDE_URL = "https://cf.10xgenomics.com/samples/spatial-exp/1.1.0/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
+REFERENCE_URL = (
+    "https://cell2location.cog.sanger.ac.uk/paper/integrated_lymphoid_organ_scrna/"
+    "RegressionNBV4Torch_57covariates_73260cells_10237genes/sc.h5ad"
+)
+_GENE_ID_COLUMNS = ("gene_ids", "GeneID-2", "gene_id", "feature_name", "SYMBOL")
+_FEWEST_GENES = 10
+
+
+class Columns(NamedTuple):
+    """Columns of ``obs``: three of the reference, and the slide's name in the spatial data."""
+
+    labels: str | None
+    batch: str | None
+    covariates: list[str]
+    sample: str | None
+
+
+class Inputs(NamedTuple):
+    spatial: AnnData
+    reference: AnnData
+    columns: Columns
+
+
+def _read_h5ad(path: Path, option: str) -> AnnData:
+    try:
+        adata = read_h5ad(path)
+    except Exception as error:
+        raise ValueError(f"{option}: cannot read {path} as an h5ad file ({error}).") from error
+    if adata.X is None:
+        raise ValueError(f"{option}: {path} has no counts in X.")
+    return adata
+
+
+def _read_space_ranger(folder: Path) -> AnnData:
+    folder = folder / "outs" if (folder / "outs").is_dir() else folder
+    matrices = sorted(folder.glob("*filtered_feature_bc_matrix.h5"))
+    if len(matrices) != 1 or not (folder / "spatial").is_dir():
+        raise ValueError(
+            f"--spatial: {folder} must hold one filtered_feature_bc_matrix.h5 and a folder 'spatial'."
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Variable names are not unique|.*squidpy")
+        return sc.read_visium(folder, count_file=matrices[0].name)
+
+
+def _download_slide() -> Path:
+    download(f"{SLIDE_URL}_spatial.tar.gz", "--spatial", processor=pooch.Untar(extract_dir="."))
+    return download(f"{SLIDE_URL}_filtered_feature_bc_matrix.h5", "--spatial").parent
+
+
+def _check_column(adata: AnnData, column: str | None, option: str) -> None:
+    if column not in adata.obs:
+        problem = f"{option} is needed" if column is None else f"{option}: there is no column {column!r}"
+        raise ValueError(f"{problem}. The columns are: {', '.join(map(str, adata.obs)) or 'none'}.")
+    if missing := adata.obs[column].isna().sum():
+        raise ValueError(f"{option}: {column!r} is empty in {missing} rows. Fill those in or drop them.")
+    adata.obs[column] = adata.obs[column].astype(str).astype("category")
+
+
+def _prepare_slide(spatial: AnnData, sample_key: str | None) -> str:
+    """Returns the column that names each location's slide."""
+    coordinates = spatial.obsm.get("spatial")
+    if coordinates is None or not np.isfinite(coordinates := np.asarray(coordinates, "float64")[:, :2]).all():
+        raise ValueError("--spatial: obsm['spatial'] must hold the coordinates of every location.")
+    if sample_key is None and "sample" not in spatial.obs:
+        spatial.obs["sample"] = next(iter(spatial.uns.get("spatial", ())), "slide")
+    _check_column(spatial, sample_key or "sample", "--sample-key")
+    return sample_key or "sample"
+
+
+def _without_mitochondrial_genes(spatial: AnnData) -> AnnData:
+    """They reflect how the cells were prepared rather than how many there are."""
+    symbols = (spatial.var[column] for column in ("SYMBOL", "feature_name") if column in spatial.var)
+    return spatial[
+        :, ~np.asarray(next(symbols, spatial.var_names).astype(str).str.upper().str.startswith("MT-"))
+    ]
+
+
+def _name_genes_alike(spatial: AnnData, reference: AnnData) -> list[AnnData]:
+    """Name the genes by whichever IDs the two share most, and drop those whose name is ambiguous."""
+
+    def namings(adata: AnnData) -> list[pd.Index]:
+        columns = (adata.var[column] for column in _GENE_ID_COLUMNS if column in adata.var)
+        return [pd.Index(names.astype(str)).rename(None) for names in (*columns, adata.var_names)]
+
+    best = max(
+        itertools.product(namings(spatial), namings(reference)), key=lambda p: len(p[0].intersection(p[1]))
+    )
+    renamed = []
+    for adata, names in zip((spatial, reference), best, strict=True):
+        unique = ~names.duplicated(keep=False)
+        if not unique.all():
+            print(f"Leaving out {(~unique).sum()} genes whose names are duplicates.")
+        adata = adata[:, unique].copy()
+        if "SYMBOL" not in adata.var and not adata.var_names.equals(names[unique]):
+            adata.var["SYMBOL"] = adata.var_names
+        adata.var_names = names[unique]
+        renamed.append(adata)
+    return renamed
+
+
+def shared_genes(spatial: pd.Index, reference: pd.Index) -> pd.Index:
+    shared = spatial.intersection(reference)
+    if len(shared) < _FEWEST_GENES:
+        raise ValueError(
+            f"The spatial data ({', '.join(spatial[:3])}, ...) and the usable genes of the reference "
+            f"({', '.join(reference[:3])}, ...) share {len(shared)} genes. Use one species and kind of ID in both."
+        )
+    return shared
+
+
+def load(spatial_path: Path | None, reference_path: Path | None, columns: Columns, *, quick: bool) -> Inputs:
+    if quick and spatial_path is None and reference_path is None:
+        spatial, reference = tissue.generate()
+        columns = columns._replace(labels=columns.labels or "cell_type")
+    elif quick and None in (spatial_path, reference_path):
+        raise ValueError("--quick downloads nothing, so give both --spatial and --reference, or neither.")
+    else:
+        spatial_path = spatial_path or _download_slide()
+        spatial = (
+            _read_space_ranger(spatial_path)
+            if spatial_path.is_dir()
+            else _read_h5ad(spatial_path, "--spatial")
+        )
+        reference = _read_h5ad(reference_path or download(REFERENCE_URL, "--reference"), "--reference")
+        if reference_path is None:
+            labels, batch, covariates, sample = columns
+            columns = Columns(labels or "Subset", batch or "Sample", covariates or ["Method"], sample)
+
+    del reference.raw
+    _check_column(reference, columns.labels, "--labels-key")
+    if columns.batch is not None:
+        _check_column(reference, columns.batch, "--batch-key")
+    for covariate in columns.covariates:
+        _check_column(reference, covariate, "--covariate")
+    columns = columns._replace(sample=_prepare_slide(spatial, columns.sample))
+    check_counts(spatial.X, "The counts of --spatial")
+    check_counts(reference.X, "The counts of --reference")
+    for adata in (spatial, reference):
+        adata.obs_names_make_unique()
+    # h5ad cannot store a column whose name has a slash, and each cell type becomes a column.
+    reference.obs[columns.labels] = (
+        reference.obs[columns.labels].astype(str).str.replace("/", "_").astype("category")
+    )
+    spatial, reference = _name_genes_alike(_without_mitochondrial_genes(spatial), reference)
+    shared_genes(spatial.var_names, reference.var_names)
+    return Inputs(spatial, reference, columns)

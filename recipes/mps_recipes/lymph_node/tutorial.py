@@ -1,0 +1,148 @@
+"""The steps of cell2location's lymph node tutorial, with its settings."""
+
+import re
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scvi
+from anndata import AnnData
+
+from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
+
+# isort: split
+from cell2location.utils.filtering import filter_genes
+
+from .._run import Run
+from . import plots, tissue
+from .data import Columns, Inputs, shared_genes
+
+
+class Settings(NamedTuple):
+    reference_epochs: int = 250
+    epochs: int = 30_000
+    learning_rate: float = 0.002
+    posterior_samples: int = 1000
+    cells_per_location: float = 30
+    detection_alpha: float = 20
+
+
+QUICK = Settings(reference_epochs=60, epochs=450, learning_rate=0.04, posterior_samples=50)
+
+
+def _fit(run: Run, model: Any, name: str, epochs: int, settings: Settings, batch_size: int) -> AnnData:
+    """Train, save, plot the loss, and return the model's data with the posterior added."""
+    where = {"accelerator": run.device.type, "device": [run.device.index] if run.device.index else "auto"}
+    try:
+        model.train(max_epochs=epochs, lr=settings.learning_rate, log_every_n_steps=1, **where)
+    except (FloatingPointError, KeyboardInterrupt, SystemExit):
+        model.save(run.out / f"{name}_model_stopped", overwrite=True)
+        print(f"The model as far as it got is in {run.out / f'{name}_model_stopped'}")
+        raise
+    model.save(run.out / f"{name}_model", overwrite=True)
+    with run.figures(f"{name}_loss"):
+        model.plot_history(epochs // 30)
+    sampling = {"num_samples": settings.posterior_samples, "batch_size": batch_size, **where}
+    return model.export_posterior(model.adata, sample_kwargs=sampling)
+
+
+def select_genes(run: Run, reference: AnnData) -> AnnData:
+    with run.figures("gene_filter"), np.errstate(divide="ignore", invalid="ignore"):
+        selected = filter_genes(
+            reference, cell_count_cutoff=5, cell_percentage_cutoff2=0.03, nonz_mean_cutoff=1.12
+        )
+    return reference[:, selected].copy()
+
+
+def estimate_signatures(run: Run, reference: AnnData, columns: Columns, settings: Settings) -> pd.DataFrame:
+    RegressionModelMPS.setup_anndata(
+        reference,
+        batch_key=columns.batch,
+        labels_key=columns.labels,
+        categorical_covariate_keys=columns.covariates or None,
+    )
+    model = RegressionModelMPS(reference)
+    reference = _fit(run, model, "reference", settings.reference_epochs, settings, batch_size=2500)
+    signatures = reference.varm["means_per_cluster_mu_fg"].set_axis(model.factor_names_, axis=1)
+    with run.file("signatures.csv") as path:
+        signatures.to_csv(path)
+    with run.file("reference.h5ad") as path:
+        reference.write_h5ad(path)
+    with run.figures("reference_reconstruction", "reference_signatures"):
+        model.plot_QC()
+    return signatures
+
+
+def map_cell_types(
+    run: Run, spatial: AnnData, signatures: pd.DataFrame, columns: Columns, settings: Settings
+) -> Cell2locationMPS:
+    Cell2locationMPS.setup_anndata(spatial, batch_key=columns.sample)
+    model = Cell2locationMPS(
+        spatial,
+        signatures.loc[spatial.var_names],
+        N_cells_per_location=settings.cells_per_location,
+        detection_alpha=settings.detection_alpha,
+    )
+    spatial = _fit(run, model, "mapping", settings.epochs, settings, batch_size=spatial.n_obs)
+    # The 5% quantile is the abundance that the model is confident of.
+    for cell_type, abundance in _abundance(model, "q05").items():
+        spatial.obs[f"{cell_type}_abundance" if cell_type in spatial.obs else cell_type] = abundance
+    with run.file("spatial.h5ad") as path:
+        spatial.write_h5ad(path)
+    with run.figures("mapping_reconstruction"):
+        model.plot_QC()
+    return model
+
+
+def _abundance(model: Cell2locationMPS, summary: str) -> pd.DataFrame:
+    return model.adata.obsm[f"{summary}_cell_abundance_w_sf"].set_axis(model.factor_names_, axis=1)
+
+
+def plot_slides(run: Run, model: Cell2locationMPS, columns: Columns) -> None:
+    spatial = model.adata
+    quality = {
+        "Total RNA counts": np.asarray(spatial.X.sum(1)).ravel(),
+        "Total cell abundance": _abundance(model, "means").sum(axis=1),
+        "RNA detection sensitivity": model.samples["post_sample_q05"]["detection_y_s"].ravel(),
+    }
+    panels = {"abundance": _abundance(model, "q05"), "spatial_qc": pd.DataFrame(quality, spatial.obs_names)}
+    if tissue.TRUTH in spatial.obsm:
+        panels["true_abundance"] = spatial.obsm[tissue.TRUTH][model.factor_names_]
+    slides = spatial.obs.groupby(columns.sample, observed=True).groups
+    for number, (sample, locations) in enumerate(slides.items(), 1):
+        suffix = f"_{number}_{re.sub(r'[^A-Za-z0-9-]+', '_', sample)}" if len(slides) > 1 else ""
+        for name, values in panels.items():
+            with run.figures(name + suffix):
+                plots.maps(spatial, values.loc[locations], sample)
+
+
+def _metrics(model: Cell2locationMPS) -> dict[str, Any]:
+    spatial, abundance = model.adata, _abundance(model, "means")
+    metrics = {
+        "locations": spatial.n_obs,
+        "genes": spatial.n_vars,
+        "final_loss": float(model.history["elbo_train"].iloc[-1, 0]),
+        "mean_abundance": abundance.mean().astype(float).round(3).to_dict(),
+    }
+    if tissue.TRUTH in spatial.obsm:
+        metrics["correlation_with_truth"] = abundance.corrwith(spatial.obsm[tissue.TRUTH]).round(4).to_dict()
+    return metrics
+
+
+def main(run: Run, inputs: Inputs, settings: Settings) -> None:
+    spatial, reference, columns = inputs
+    scvi.settings.seed = run.seed
+    with warnings.catch_warnings():
+        # Lightning's advice on data loaders and loops, none of which a user of this recipe can act on.
+        warnings.filterwarnings("ignore", module="lightning")
+        with run.step("Select genes"):
+            reference = select_genes(run, reference)
+            spatial = spatial[:, shared_genes(spatial.var_names, reference.var_names)].copy()
+        with run.step("Estimate the signatures"):
+            signatures = estimate_signatures(run, reference, columns, settings)
+        with run.step("Map the cell types"):
+            model = map_cell_types(run, spatial, signatures, columns, settings)
+        with run.step("Plot"):
+            plot_slides(run, model, columns)
+    run.finish(["cell2location", "scvi-tools", "pyro-ppl"], settings=settings._asdict(), **_metrics(model))
