@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+os.environ["MPS_PORTS_STRICT"] = "1"
+os.environ["MPLBACKEND"] = "agg"
+os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "MPS_PORTS_TEST_DATA" not in os.environ:
+        pytest.skip("MPS_PORTS_TEST_DATA is not set")
+    return Path(os.environ["MPS_PORTS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(params=["kernel", "plain on the GPU", "cpu"])
+def device(request, mps, monkeypatch):
+    """Each path that an op can take."""
+    from mps_ops._runtime.first_use import KernelGate
+
+    if request.param == "plain on the GPU":
+        monkeypatch.setattr(KernelGate, "is_open", lambda *_: False)
+    return torch.device("cpu") if request.param == "cpu" else mps

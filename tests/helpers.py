@@ -1,0 +1,30 @@
+import importlib
+import pkgutil
+import subprocess
+import sys
+
+import mps_ops
+from mps_ops._runtime.launcher import Library
+
+HEADER = "#include <metal_stdlib>\nusing namespace metal;\n"
+
+
+def relative_error(actual, expected, floor=0.0):
+    """The error's norm over the expected norm, or over ``floor`` if that is larger."""
+    expected = expected.detach().cpu().double()
+    return float((actual.detach().cpu().double() - expected).norm() / expected.norm().clamp(min=floor))
+
+
+def shipped_libraries():
+    """Every Metal source in the op core, by the module that launches it."""
+    modules = (importlib.import_module(found.name) for found in pkgutil.walk_packages(mps_ops.__path__, "mps_ops."))
+    return {
+        f"{module.__name__}.{name}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, Library)
+    }
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)

@@ -1,0 +1,21 @@
+import torch
+
+import mps_ops
+
+
+def test_relative_accuracy_of_values_and_gradients(device):
+    x = torch.linspace(-80, 80, 3200).view(40, 80)
+    exact = torch.logaddexp(x.double().T, torch.zeros(()))
+    on_device = x.to(device, copy=True).requires_grad_()
+    value = mps_ops.softplus(on_device.T)
+    value.sum().backward()
+    torch.testing.assert_close(value.cpu().double(), exact, rtol=1e-6, atol=0)
+    torch.testing.assert_close(on_device.grad.cpu().double(), x.double().sigmoid(), rtol=1e-6, atol=0)
+    assert not (1 + x.T.exp()).log().double().allclose(exact, rtol=0.5, atol=0)
+
+
+def test_special_values_and_shapes(device):
+    x = torch.tensor([-torch.inf, torch.inf, torch.nan], device=device)
+    torch.testing.assert_close(mps_ops.softplus(x), x.clamp(min=0), equal_nan=True)
+    assert mps_ops.softplus(x[:0]).shape == (0,)
+    assert mps_ops.softplus(x[0].half()).dtype == torch.float16

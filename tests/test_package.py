@@ -1,0 +1,22 @@
+import pytest
+
+from helpers import python
+
+
+def test_the_packages_import_no_framework():
+    frameworks = "{'pyro', 'scvi', 'cell2location', 'lightning', 'mps_sim', 'matplotlib'}"
+    result = python("-c", f"import sys, mps_ports, mps_ops; print({frameworks} & set(sys.modules))")
+    assert result.stdout.strip() == "set()", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("hidden", "code", "extra"),
+    [
+        ("cell2location", "import mps_ports.scvi", "scvi"),
+        ("typer", "from mps_recipes.__main__ import main; main()", "recipes"),
+    ],
+)
+def test_a_missing_extra_names_the_install_command(hidden, code, extra):
+    result = python("-c", f"import sys; sys.modules['{hidden}'] = None; {code}")
+    assert result.returncode == 1
+    assert f'pip install ".[{extra}]"' in result.stderr
