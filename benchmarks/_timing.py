@@ -9,11 +9,7 @@ import torch
 
 
 def hardware(device: torch.device) -> str:
-    name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{device.type} on {platform.platform()}"
-    )
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} on {platform.platform()}"
     return f"{name}, torch {torch.__version__}"
 
 

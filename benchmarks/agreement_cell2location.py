@@ -14,11 +14,11 @@ from typing import Any
 
 import anndata
 import pandas as pd
-import scvi
 import torch
-from _timing import verdict
 
 import mps_ports.scvi  # noqa: F401  (mends the import below)
+import scvi
+from _timing import verdict
 
 # isort: split
 from cell2location.models import Cell2location
@@ -26,14 +26,10 @@ from cell2location.models import Cell2location
 ABUNDANCE = "means_cell_abundance_w_sf"
 
 
-def stock_abundance(
-    spatial: Any, signatures: pd.DataFrame, settings: dict[str, Any], seed: int
-) -> pd.DataFrame:
+def stock_abundance(spatial: Any, signatures: pd.DataFrame, settings: dict[str, Any], seed: int) -> pd.DataFrame:
     scvi.settings.seed = seed
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
-    adata = anndata.AnnData(
-        spatial.X, spatial.obs[["_scvi_batch"]].rename(columns=lambda _: "slide"), spatial.var
-    )
+    adata = anndata.AnnData(spatial.X, spatial.obs[["_scvi_batch"]].rename(columns=lambda _: "slide"), spatial.var)
     Cell2location.setup_anndata(adata, batch_key="slide")
     model = Cell2location(
         adata,
@@ -42,9 +38,7 @@ def stock_abundance(
         detection_alpha=settings["detection_alpha"],
     )
     start = time.perf_counter()
-    model.train(
-        settings["epochs"], lr=settings["learning_rate"], accelerator=accelerator, enable_progress_bar=False
-    )
+    model.train(settings["epochs"], lr=settings["learning_rate"], accelerator=accelerator, enable_progress_bar=False)
     print(f"Stock, seed {seed}: trained in {time.perf_counter() - start:.0f} s on {accelerator}")
     sampling = {
         "num_samples": settings["posterior_samples"],
@@ -62,9 +56,7 @@ def main() -> None:
     signatures = pd.read_csv(results / "signatures.csv", index_col=0).loc[spatial.var_names]
     metrics = json.loads((results / "metrics.json").read_text())
 
-    first, second = (
-        stock_abundance(spatial, signatures, metrics["settings"], metrics["seed"] + n) for n in (1, 2)
-    )
+    first, second = (stock_abundance(spatial, signatures, metrics["settings"], metrics["seed"] + n) for n in (1, 2))
     port = spatial.obsm[ABUNDANCE]
     pairs = {
         "port, stock 1": (port, first),
@@ -72,9 +64,7 @@ def main() -> None:
         "stock 1, stock 2": (first, second),
     }
     table = pd.DataFrame({name: a.corrwith(b) for name, (a, b) in pairs.items()}).set_axis(signatures.columns)
-    print(
-        f"Pearson r over locations, after {metrics['settings']['epochs']} epochs, port on {metrics['device']}:"
-    )
+    print(f"Pearson r over locations, after {metrics['settings']['epochs']} epochs, port on {metrics['device']}:")
     print(table.round(4))
     sys.exit(not verdict("Lowest r between the port and stock", table.iloc[:, :2].min(axis=None), 0.995))
 

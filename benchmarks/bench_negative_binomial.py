@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable
 
 import torch
-from _timing import hardware, milliseconds, verdict
 from pyro.distributions import GammaPoisson
 from torch import Tensor
 
 import mps_ops
+from _timing import hardware, milliseconds, verdict
 from mps_ports._device import default_device
 
 SPOTS, GENES = 4035, 10_237
@@ -64,9 +64,7 @@ def main() -> None:
         times[name] = milliseconds(work, device)
         print(f"{name:15}{times[name]:8.3f}   " + ", ".join(f"{error:.1e}" for error in errors))
     targets = {"Pyro": 8, "torch.compile": 2}
-    met = [
-        verdict(f"Times faster than {peer}", times[peer] / times["mps_ops"], n) for peer, n in targets.items()
-    ]
+    met = [verdict(f"Times faster than {peer}", times[peer] / times["mps_ops"], n) for peer, n in targets.items()]
     sys.exit(not all(met))
 
 

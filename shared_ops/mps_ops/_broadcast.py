@@ -35,9 +35,7 @@ def blocks(rows: int, columns: int, most: int) -> Iterator[Block]:
 
 def part(matrix: Tensor, block: Block) -> Tensor:
     """The view of ``matrix`` that broadcasts to ``block``."""
-    return matrix[
-        tuple(cut if size > 1 else slice(None) for cut, size in zip(block, matrix.shape, strict=True))
-    ]
+    return matrix[tuple(cut if size > 1 else slice(None) for cut, size in zip(block, matrix.shape, strict=True))]
 
 
 def with_steps(matrix: Tensor) -> tuple[Tensor, int, int]:

@@ -34,9 +34,7 @@ class _Matmul(torch.autograd.Function):
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for a 2-D ``right``. On ``mps``, long sums are split, in the gradients too."""
     if left.dim() == 0 or right.dim() != 2 or left.shape[-1] != len(right):
-        raise ValueError(
-            f"matmul takes shapes (..., k) and (k, n), not {tuple(left.shape)} and {tuple(right.shape)}."
-        )
+        raise ValueError(f"matmul takes shapes (..., k) and (k, n), not {tuple(left.shape)} and {tuple(right.shape)}.")
     rows = left.shape[:-1].numel()
     if not left.is_mps or max(rows, *right.shape) < UNSAFE_LENGTH:
         return left @ right

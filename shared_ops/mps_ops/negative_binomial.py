@@ -99,9 +99,7 @@ def _backward(x: Tensor, m: Tensor, a: Tensor, grad: Tensor, kernel: bool) -> tu
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     """Every branch: zero, fractional and large counts, near and far from the mean, both kinds of dispersion."""
     x = torch.tensor([0, 0.5, 1, 2, 7, 40, 3000], dtype=torch.float32).repeat(5).unsqueeze(1)
-    m = (x + 0.3) * torch.tensor([0.02, 0.7, 1.02, 1.5, 30], dtype=torch.float32).repeat_interleave(
-        7
-    ).unsqueeze(1)
+    m = (x + 0.3) * torch.tensor([0.02, 0.7, 1.02, 1.5, 30], dtype=torch.float32).repeat_interleave(7).unsqueeze(1)
     shared = torch.logspace(-3, 7, 11, dtype=torch.float32).unsqueeze(0)
     shape = (len(x), shared.shape[1])
     results = []
@@ -149,9 +147,7 @@ def negative_binomial_log_prob(counts: Tensor, mean: Tensor, dispersion: Tensor)
     try:
         shape = torch.broadcast_tensors(*operands)[0].shape
     except RuntimeError:
-        shapes = "counts {}, mean {} and dispersion {}".format(
-            *(tuple(operand.shape) for operand in operands)
-        )
+        shapes = "counts {}, mean {} and dispersion {}".format(*(tuple(operand.shape) for operand in operands))
         raise ValueError(f"{op}: the shapes of {shapes} do not broadcast.") from None
 
     dtype = torch.float64 if torch.float64 in (mean.dtype, dispersion.dtype) else torch.float32

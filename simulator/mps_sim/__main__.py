@@ -14,9 +14,7 @@ def main() -> None:
         usage="%(prog)s [--torch RELEASE] [--no-silent-bugs] (SCRIPT | -m MODULE) [ARGS]",
         description="Run Python code with a simulated mps device.",
     )
-    parser.add_argument(
-        "--torch", metavar="RELEASE", help="behave as this release (default: the installed one)"
-    )
+    parser.add_argument("--torch", metavar="RELEASE", help="behave as this release (default: the installed one)")
     parser.add_argument("--no-silent-bugs", action="store_true", help="run calls that are wrong on some Macs")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module instead of a script")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its arguments")

@@ -62,9 +62,7 @@ def _behaviour(op: str) -> Flag:
     has_generator = any(argument.name == "generator" for argument in handle._schema.arguments)
     applies = {
         Flag.COPY: base == "copy_",
-        Flag.CPU_SCALARS: torch.Tag.pointwise in tags
-        or base in _TAKES_CPU_SCALAR
-        or base.startswith("_fused_"),
+        Flag.CPU_SCALARS: torch.Tag.pointwise in tags or base in _TAKES_CPU_SCALAR or base.startswith("_fused_"),
         Flag.INDEXING: base in _INDEXING,
         Flag.SYNC: data_dependent and base not in _INDEXING,
         Flag.NO_LAUNCH: base in _NO_LAUNCH,

@@ -33,9 +33,7 @@ def _rearranged(*tensors: object) -> bool:
     """Strided by more than broadcasting."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor):
-            kept = [
-                (n, step) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step and n > 1
-            ]
+            kept = [(n, step) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step and n > 1]
             if any(step != math.prod(n for n, _ in kept[i + 1 :]) for i, (_, step) in enumerate(kept)):
                 return True
     return False
@@ -182,9 +180,7 @@ SILENT_BUGS = [
     _bug("sort", lambda call: _strided(call.input), 175187, "sort ignores strides", last=13),
     _bug(
         "sort",
-        lambda call: (
-            call.input.dtype == torch.int64 and call.input.dim() and call.input.shape[call.dim] > 256
-        ),
+        lambda call: call.input.dtype == torch.int64 and call.input.dim() and call.input.shape[call.dim] > 256,
         155560,
         "sort is wrong for more than 256 int64 values: use int32",
         last=13,

@@ -11,9 +11,7 @@ from ._device import installed
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mps_sim")
-    group.addoption(
-        "--mps-torch", metavar="RELEASE", help="simulate this release (default: the installed one)"
-    )
+    group.addoption("--mps-torch", metavar="RELEASE", help="simulate this release (default: the installed one)")
     group.addoption("--mps-on-cuda", action="store_true", help="give the mps fixture an NVIDIA GPU instead")
 
 

@@ -41,9 +41,7 @@ class DivergenceGuard(Callback):
             self.failed_epoch = trainer.current_epoch
         trainer.should_stop = True
         if (kept := self._before_step if self._good is None else self._good) is not None:
-            for tensor, values in zip(
-                self._tensors, kept.split([t.numel() for t in self._tensors]), strict=True
-            ):
+            for tensor, values in zip(self._tensors, kept.split([t.numel() for t in self._tensors]), strict=True):
                 tensor.copy_(values.view_as(tensor))
                 tensor.grad = None
 

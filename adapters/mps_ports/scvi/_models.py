@@ -11,8 +11,9 @@ import pandas as pd
 import torch
 from anndata import AnnData
 from cell2location.models import Cell2location, RegressionModel
-from scvi import REGISTRY_KEYS
 from scvi.model._utils import parse_device_args
+
+from scvi import REGISTRY_KEYS
 
 from .._files import staged
 from ._accelerator import with_accelerator, without_mps_warning
@@ -78,9 +79,7 @@ def _loading(bound: Any) -> Any:
         namesake = type(cls)(bound.__self__.__name__, (cls,), {})
         _share_setups(namesake, cls)
         with without_mps_warning():
-            target = parse_device_args(options["accelerator"], options.get("device", "auto"), "torch", True)[
-                2
-            ]
+            target = parse_device_args(options["accelerator"], options.get("device", "auto"), "torch", True)[2]
         # On the CPU first, because stock's files can hold float64.
         with (scope := ParameterScope()):
             model = upstream(namesake, **options | {"accelerator": "cpu", "device": "auto"})

@@ -130,9 +130,7 @@ def ported(model_class: type) -> type:
     fused = {StockLocationModel: LocationModel, StockReferenceModel: ReferenceModel}
     if model_class in fused:
         return fused[model_class]
-    logger.info(
-        "%s is no default model, so it builds its own mean for the fused likelihood.", model_class.__name__
-    )
+    logger.info("%s is no default model, so it builds its own mean for the fused likelihood.", model_class.__name__)
     return type(model_class.__name__, (_SafeModel, model_class), {})
 
 

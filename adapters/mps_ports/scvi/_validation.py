@@ -35,9 +35,7 @@ def check_counts(counts: Any, name: str = "The counts") -> None:
         if not np.isfinite(values).all():
             raise ValueError(f"{name} hold NaN or infinite values. Drop those rows, or set the values to 0.")
         if (values < 0).any():
-            raise ValueError(
-                f"{name} hold negative values such as {values.min():g}, so they look scaled. {_USE_RAW}"
-            )
+            raise ValueError(f"{name} hold negative values such as {values.min():g}, so they look scaled. {_USE_RAW}")
         if values.dtype.kind == "f" and (fractional := values[values != np.rint(values)]).size:
             raise ValueError(
                 f"{name} hold fractions such as {fractional[0]:g}, so they look normalised. {_USE_RAW} "
@@ -58,20 +56,14 @@ def check_genes(genes: pd.Index, name: str = "adata.var_names") -> None:
 
 def check_signatures(signatures: object, genes: pd.Index) -> None:
     if not isinstance(signatures, pd.DataFrame):
-        raise TypeError(
-            f"cell_state_df must be a DataFrame of genes by cell types, not {type(signatures).__name__}."
-        )
+        raise TypeError(f"cell_state_df must be a DataFrame of genes by cell types, not {type(signatures).__name__}.")
     check_genes(signatures.index, "cell_state_df.index")
     if not genes.equals(signatures.index):
         raise ValueError(
             f"The genes of cell_state_df do not line up with adata.var_names. {_remedy(signatures, genes)}"
         )
-    if text := [
-        name for name, dtype in signatures.dtypes.items() if not pd.api.types.is_numeric_dtype(dtype)
-    ]:
-        raise ValueError(
-            f"cell_state_df has columns that are not numbers: {_some(text)}. Keep only cell types."
-        )
+    if text := [name for name, dtype in signatures.dtypes.items() if not pd.api.types.is_numeric_dtype(dtype)]:
+        raise ValueError(f"cell_state_df has columns that are not numbers: {_some(text)}. Keep only cell types.")
     values = signatures.to_numpy(dtype="float64", na_value=np.nan)
     if (bad := ~(np.isfinite(values) & (values >= 0)).all(0)).any():
         raise ValueError(

@@ -20,9 +20,7 @@ def lymph_node(
     device: Device = None,
     out: Out = None,
     seed: Seed = 0,
-    spatial: Annotated[
-        Path | None, Option(exists=True, help="An h5ad file or a Space Ranger folder.")
-    ] = None,
+    spatial: Annotated[Path | None, Option(exists=True, help="An h5ad file or a Space Ranger folder.")] = None,
     reference: Annotated[Path | None, Option(exists=True, help="An h5ad file of single cells.")] = None,
     labels_key: Annotated[str | None, Option(help="The reference's column of cell types.")] = None,
     batch_key: Annotated[str | None, Option(help="The reference's column of batches.")] = None,
@@ -32,15 +30,11 @@ def lymph_node(
     sample_key: Annotated[
         str | None, Option(help="The spatial data's column of slides.", show_default="sample, if present")
     ] = None,
-    cells_per_location: Annotated[
-        float, Option(callback=_positive, help="The expected cells in a spot.")
-    ] = 30,
+    cells_per_location: Annotated[float, Option(callback=_positive, help="The expected cells in a spot.")] = 30,
     detection_alpha: Annotated[
         float, Option(callback=_positive, help="Use 200 if detection varies little within a slide.")
     ] = 20,
-    reference_epochs: Annotated[
-        int | None, Option(min=1, help="For the signatures.", show_default="250")
-    ] = None,
+    reference_epochs: Annotated[int | None, Option(min=1, help="For the signatures.", show_default="250")] = None,
     epochs: Annotated[int | None, Option(min=1, help="For the mapping.", show_default="30000")] = None,
 ) -> None:
     """Map cell types onto a Visium slide with cell2location."""

@@ -54,9 +54,7 @@ def _read_space_ranger(folder: Path) -> AnnData:
     folder = folder / "outs" if (folder / "outs").is_dir() else folder
     matrices = sorted(folder.glob("*filtered_feature_bc_matrix.h5"))
     if len(matrices) != 1 or not (folder / "spatial").is_dir():
-        raise ValueError(
-            f"--spatial: {folder} must hold one filtered_feature_bc_matrix.h5 and a folder 'spatial'."
-        )
+        raise ValueError(f"--spatial: {folder} must hold one filtered_feature_bc_matrix.h5 and a folder 'spatial'.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Variable names are not unique|.*squidpy")
         return sc.read_visium(folder, count_file=matrices[0].name)
@@ -90,9 +88,7 @@ def _prepare_slide(spatial: AnnData, sample_key: str | None) -> str:
 def _without_mitochondrial_genes(spatial: AnnData) -> AnnData:
     """They reflect how the cells were prepared rather than how many there are."""
     symbols = (spatial.var[column] for column in ("SYMBOL", "feature_name") if column in spatial.var)
-    return spatial[
-        :, ~np.asarray(next(symbols, spatial.var_names).astype(str).str.upper().str.startswith("MT-"))
-    ]
+    return spatial[:, ~np.asarray(next(symbols, spatial.var_names).astype(str).str.upper().str.startswith("MT-"))]
 
 
 def _name_genes_alike(spatial: AnnData, reference: AnnData) -> list[AnnData]:
@@ -102,9 +98,7 @@ def _name_genes_alike(spatial: AnnData, reference: AnnData) -> list[AnnData]:
         columns = (adata.var[column] for column in _GENE_ID_COLUMNS if column in adata.var)
         return [pd.Index(names.astype(str)).rename(None) for names in (*columns, adata.var_names)]
 
-    best = max(
-        itertools.product(namings(spatial), namings(reference)), key=lambda p: len(p[0].intersection(p[1]))
-    )
+    best = max(itertools.product(namings(spatial), namings(reference)), key=lambda p: len(p[0].intersection(p[1])))
     renamed = []
     for adata, names in zip((spatial, reference), best, strict=True):
         unique = ~names.duplicated(keep=False)
@@ -136,11 +130,7 @@ def load(spatial_path: Path | None, reference_path: Path | None, columns: Column
         raise ValueError("--quick downloads nothing, so give both --spatial and --reference, or neither.")
     else:
         spatial_path = spatial_path or _download_slide()
-        spatial = (
-            _read_space_ranger(spatial_path)
-            if spatial_path.is_dir()
-            else _read_h5ad(spatial_path, "--spatial")
-        )
+        spatial = _read_space_ranger(spatial_path) if spatial_path.is_dir() else _read_h5ad(spatial_path, "--spatial")
         reference = _read_h5ad(reference_path or download(REFERENCE_URL, "--reference"), "--reference")
         if reference_path is None:
             labels, batch, covariates, sample = columns
@@ -158,9 +148,7 @@ def load(spatial_path: Path | None, reference_path: Path | None, columns: Column
     for adata in (spatial, reference):
         adata.obs_names_make_unique()
     # h5ad cannot store a column whose name has a slash, and each cell type becomes a column.
-    reference.obs[columns.labels] = (
-        reference.obs[columns.labels].astype(str).str.replace("/", "_").astype("category")
-    )
+    reference.obs[columns.labels] = reference.obs[columns.labels].astype(str).str.replace("/", "_").astype("category")
     spatial, reference = _name_genes_alike(_without_mitochondrial_genes(spatial), reference)
     shared_genes(spatial.var_names, reference.var_names)
     return Inputs(spatial, reference, columns)

@@ -32,9 +32,7 @@ def maps(spatial: AnnData, values: pd.DataFrame, sample: str) -> None:
     image = _image(spatial, sample)
     columns = min(_COLUMNS, values.shape[1]) if values.shape[1] != 6 else 3
     rows = math.ceil(values.shape[1] / columns)
-    figure, axes = plt.subplots(
-        rows, columns, figsize=(4 * columns, 3.4 * rows), squeeze=False, layout="constrained"
-    )
+    figure, axes = plt.subplots(rows, columns, figsize=(4 * columns, 3.4 * rows), squeeze=False, layout="constrained")
     figure.suptitle(sample)
     for axis in axes.flat:
         axis.set_axis_off()
@@ -42,9 +40,7 @@ def maps(spatial: AnnData, values: pd.DataFrame, sample: str) -> None:
         if image is not None:
             pixels, scale = image
             axis.imshow(pixels, extent=(0, pixels.shape[1] / scale, pixels.shape[0] / scale, 0))
-        spots = EllipseCollection(
-            spacing, spacing, 0, units="xy", offsets=xy, offset_transform=axis.transData
-        )
+        spots = EllipseCollection(spacing, spacing, 0, units="xy", offsets=xy, offset_transform=axis.transData)
         spots.set(array=column, cmap="magma", clim=(0, column.quantile(0.992)))
         axis.add_collection(spots)
         low, high = xy.min(0) - spacing, xy.max(0) + spacing

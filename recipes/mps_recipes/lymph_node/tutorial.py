@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scvi
 from anndata import AnnData
 
+import scvi
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
 
 # isort: split
@@ -49,9 +49,7 @@ def _fit(run: Run, model: Any, name: str, epochs: int, settings: Settings, batch
 
 def select_genes(run: Run, reference: AnnData) -> AnnData:
     with run.figures("gene_filter"), np.errstate(divide="ignore", invalid="ignore"):
-        selected = filter_genes(
-            reference, cell_count_cutoff=5, cell_percentage_cutoff2=0.03, nonz_mean_cutoff=1.12
-        )
+        selected = filter_genes(reference, cell_count_cutoff=5, cell_percentage_cutoff2=0.03, nonz_mean_cutoff=1.12)
     return reference[:, selected].copy()
 
 

@@ -63,18 +63,14 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
     entries = "\n".join(map(_entry, signatures(source).values()))
     # Inside namespace metal, Metal's min, log and float3 hide CUDA's own.
     body = to_cpp(source, lambda kernel: "__shared__")
-    text = (
-        f"#include <metal_stdlib>\nnamespace metal {{ namespace program {{\n#line 1\n{body}\n{entries}\n}}}}"
-    )
+    text = f"#include <metal_stdlib>\nnamespace metal {{ namespace program {{\n#line 1\n{body}\n{entries}\n}}}}"
     # Like Metal: flush subnormals, and fuse a * b + c unless the source forbids it.
     fuse = "false" if re.search(r"#\s*pragma\s+\w+\s+fp\s+contract\s*\(\s*off", source) else "true"
     target = "--gpu-architecture=sm_{}{}".format(*capability)
     options = [target, "--std=c++17", "-default-device", "-lineinfo", "--ftz=true", f"--fmad={fuse}"]
 
     program, headers = c_void_p(), _strings([path.read_text() for path in _HEADERS.values()])
-    _nvrtc().nvrtcCreateProgram(
-        byref(program), text.encode(), b"source.metal", 2, headers, _strings([*_HEADERS])
-    )
+    _nvrtc().nvrtcCreateProgram(byref(program), text.encode(), b"source.metal", 2, headers, _strings([*_HEADERS]))
     try:
         if _nvrtc().nvrtcCompileProgram(program, len(options), _strings(options)):
             raise SyntaxError(_output(program, "ProgramLog").rstrip(b"\0").decode())
@@ -109,9 +105,7 @@ class CudaProgram:
         finally:
             _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))
 
-    def launch(
-        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
-    ) -> None:
+    def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
         values = [_scalar(argument) for argument in arguments]
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)

@@ -9,6 +9,8 @@ import torch
 # Runs an op on a small fixed input, on a device, with kernels or without. It draws no global random numbers.
 Probe = Callable[[torch.device, bool], Sequence[torch.Tensor]]
 
+GATES: dict[str, "KernelGate"] = {}
+
 
 class KernelFallbackWarning(RuntimeWarning):
     """A kernel failed its check, and the op's plain version takes its place."""
@@ -24,6 +26,8 @@ class KernelGate:
         self.name = name
         self._probe, self._tolerance, self._floor = probe, tolerance, floor
         self._faults: dict[torch.device, str | None] = {}
+        self._warned: set[torch.device] = set()
+        GATES[name] = self
 
     def _find_fault(self, device: torch.device) -> str | None:
         with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.device("cpu"):
@@ -40,20 +44,21 @@ class KernelGate:
                 return f"disagrees with the plain version ({got[~close][0]:.7g} for {want[~close][0]:.7g})"
         return None
 
+    def fault(self, device: torch.device) -> str | None:
+        """What is wrong with the kernels on this GPU, if anything."""
+        if device not in self._faults:
+            self._faults[device] = self._find_fault(device)
+        return self._faults[device]
+
     def is_open(self, device: torch.device) -> bool:
         if device.type not in ("mps", "cuda"):
             return False
-        first_use = device not in self._faults
-        if first_use:
-            self._faults[device] = self._find_fault(device)
-        fault = self._faults[device]
-        if fault is None:
+        if (fault := self.fault(device)) is None:
             return True
         message = f"The kernel of {self.name} on {device} {fault}."
         if os.environ.get("MPS_PORTS_STRICT", "0") not in ("", "0"):
             raise RuntimeError(f"{message} MPS_PORTS_STRICT forbids the plain version.")
-        if first_use:
-            warnings.warn(
-                f"{message} The slower plain version runs instead.", KernelFallbackWarning, stacklevel=3
-            )
+        if device not in self._warned:
+            self._warned.add(device)
+            warnings.warn(f"{message} The slower plain version runs instead.", KernelFallbackWarning, stacklevel=3)
         return False

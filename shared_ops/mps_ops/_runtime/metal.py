@@ -19,9 +19,7 @@ class MetalProgram:
             raise RuntimeError(f"{name} needs SIMD groups of 32, not {pipeline.thread_execution_width}.")
         return pipeline
 
-    def launch(
-        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
-    ) -> None:
+    def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
         pipeline = self._pipeline(name)
         if group[0] * group[1] * group[2] > pipeline.max_threads_per_threadgroup:
             limit = pipeline.max_threads_per_threadgroup

@@ -96,9 +96,7 @@ def to_cpp(source: str, storage: Callable[[str], str], spaces: Mapping[str, str]
     for kernel in reversed(signatures(source).values()):
         body = _THREADGROUP_VARIABLE.sub(f"{storage(kernel.name)} threadgroup", text[kernel.body])
         text = text[: kernel.body.start] + body + text[kernel.body.stop :]
-    text = re.sub(
-        r"#\s*pragma\s+(?:METAL|clang)\b.*|#\s*include\s*<metal_stdlib>", "", _ATTRIBUTE.sub("", text)
-    )
+    text = re.sub(r"#\s*pragma\s+(?:METAL|clang)\b.*|#\s*include\s*<metal_stdlib>", "", _ATTRIBUTE.sub("", text))
     text = re.sub(r"\bkernel(?=\s+void\b)", "static", text)
     text = re.sub(r"\b(?:const +)?constant\b(?: +const\b)?", "const constant", text)
     # Metal has no double, so its literals are float with or without the suffix.

@@ -26,9 +26,7 @@ _CPU = Path(__file__).parent / "cpu"
 @functools.cache
 def _runtime_path() -> Path:
     flags = ["-std=c++20", "-O2", "-fno-semantic-interposition", f"-I{_CPU}", f"-I{NATIVE}"]
-    return build(
-        "runtime", (_CPU / "runtime.cpp").read_text(), flags, [*_CPU.glob("*.h"), NATIVE / "poison.h"]
-    )
+    return build("runtime", (_CPU / "runtime.cpp").read_text(), flags, [*_CPU.glob("*.h"), NATIVE / "poison.h"])
 
 
 @functools.cache

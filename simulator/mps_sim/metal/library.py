@@ -72,9 +72,7 @@ class Kernel:
         if math.prod(group_size) > self.max_threads_per_threadgroup:
             raise ValueError(f"Threadgroup size exceeds {self.max_threads_per_threadgroup} limit")
         if not all(0 < size < 2**32 for size in threads + group_size):
-            raise KernelError(
-                f"{self._name}: each axis needs 1 to 2^32 - 1 threads, not {threads}, {group_size}."
-            )
+            raise KernelError(f"{self._name}: each axis needs 1 to 2^32 - 1 threads, not {threads}, {group_size}.")
         return [*threads, 1, 1][:3], [*group_size, 1, 1][:3]
 
     def __call__(
@@ -93,9 +91,7 @@ class Kernel:
             if isinstance(value, torch.Tensor) and value.is_mps:
                 bound[index] = (value.data_ptr(), extent(value))
             else:
-                data = inline_bytes(
-                    value, arg_casts.get(index) if isinstance(arg_casts, Mapping) else arg_casts
-                )
+                data = inline_bytes(value, arg_casts.get(index) if isinstance(arg_casts, Mapping) else arg_casts)
                 inline.append(ctypes.create_string_buffer(data, len(data) + 64))
                 bound[index] = (ctypes.addressof(inline[-1]), len(data))
 
@@ -115,9 +111,7 @@ class Kernel:
         record("launch", self._name)
         memory = (_Region * len(regions))(*regions)
         with _one_launch_at_a_time:
-            fault = runtime().mps_sim_launch(
-                self._entry, pointers, memory, ctypes.c_size_t(len(memory)), *grid
-            )
+            fault = runtime().mps_sim_launch(self._entry, pointers, memory, ctypes.c_size_t(len(memory)), *grid)
         if fault:
             raise KernelError(f"{self._name}: {fault.decode()}.")
 

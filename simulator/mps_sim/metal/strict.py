@@ -93,10 +93,7 @@ def _compiler_faults(source: str) -> list[str]:
         raise RuntimeError("The strict compile needs clang++ on the PATH.")
     body = to_cpp(source, lambda kernel: "static", _SPACES)
     body = _STORED_VECTOR.sub(r"\1 metal_backend::stored<\2, \3>", body)
-    text = (
-        f"#include <metal_stdlib>\n{BUILT_IN_NAMES}\n"
-        f'namespace checked_source {{\n#line 1 "source.metal"\n{body}\n}}'
-    )
+    text = f'#include <metal_stdlib>\n{BUILT_IN_NAMES}\nnamespace checked_source {{\n#line 1 "source.metal"\n{body}\n}}'
     flags = [
         *("--target=arm64-apple-macos", "-xc++", "-std=c++14", "-fsyntax-only", "-nostdinc", "-fno-builtin"),
         *(
