@@ -40,7 +40,11 @@ def _entry(kernel: Signature) -> str:
     """The kernel's entry point, and the bounds of the section that holds its threadgroup variables."""
 
     def buffer(parameter: Parameter) -> str:
-        return f"{'*' * parameter.by_reference}({parameter.element}*)buffers_[{parameter.index}]"
+        pointer = f"({parameter.element}*)buffers_[{parameter.index}]"
+        if not parameter.by_reference:
+            return pointer
+        # A copy of a constant is checked once instead of at every use.
+        return f"*{pointer}" if parameter.writable else f"{parameter.element}(*{pointer})"
 
     name, section = kernel.name, f"shared_{kernel.name}"
     return f"""

@@ -101,7 +101,9 @@ class Kernel:
                 raise KernelError(f"{self._name}: nothing was passed for '{parameter.name}'.")
             pointers[parameter.index], size = bound[parameter.index]
             name = f"'{parameter.name}'".encode()
-            regions.append(_Region(name, pointers[parameter.index], size, parameter.writable))
+            # Each access is looked up in this list, so arrays go before scalars.
+            place = len(regions) if parameter.by_reference else 1
+            regions.insert(place, _Region(name, pointers[parameter.index], size, parameter.writable))
         regions += [
             _Region(b"the arguments", ctypes.addressof(pointers), ctypes.sizeof(pointers)),
             self._constants,
