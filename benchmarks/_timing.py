@@ -27,6 +27,21 @@ def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 
     return statistics.median(times[1:])
 
 
+def gpu_milliseconds(work: Callable[[], object], calls: int = 10, rounds: int = 7) -> float:
+    """The GPU's own time per call, measured while the host runs ahead. For NVIDIA GPUs only."""
+    times = []
+    for _ in range(rounds):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(100_000_000)
+        start.record()
+        for _ in range(calls):
+            work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / calls)
+    return statistics.median(times)
+
+
 def verdict(label: str, value: float, target: float) -> bool:
     print(f"{label}: {value:.4g} (target {target:g}) {'met' if value >= target else 'MISSED'}")
     return value >= target

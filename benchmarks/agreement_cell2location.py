@@ -66,6 +66,7 @@ def main() -> None:
     table = pd.DataFrame({name: a.corrwith(b) for name, (a, b) in pairs.items()}).set_axis(signatures.columns)
     print(f"Pearson r over locations, after {metrics['settings']['epochs']} epochs, port on {metrics['device']}:")
     print(table.round(4))
+    print(f"Lowest r between the two stock runs: {table.iloc[:, 2].min():.4f}")
     sys.exit(not verdict("Lowest r between the port and stock", table.iloc[:, :2].min(axis=None), 0.995))
 
 

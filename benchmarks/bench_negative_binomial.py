@@ -13,7 +13,7 @@ from pyro.distributions import GammaPoisson
 from torch import Tensor
 
 import mps_ops
-from _timing import hardware, milliseconds, verdict
+from _timing import gpu_milliseconds, hardware, milliseconds, verdict
 from mps_ports._device import default_device
 
 SPOTS, GENES = 4035, 10_237
@@ -48,8 +48,8 @@ def main() -> None:
     exact = evaluate(pyro_likelihood, *inputs("cpu" if device.type == "mps" else device, torch.float64))
     arguments = inputs(device, torch.float32)
     print(f"{hardware(device)}; {SPOTS} x {GENES}, {counts.eq(0).float().mean():.0%} zeros")
-    print(f"{'':15}{'ms':>8}   error against float64: value, gradients in log mean and log dispersion")
-    times = {}
+    print(f"{'':15}{'ms':>8}{'GPU ms':>8}   error against float64: value, gradients in log mean and log dispersion")
+    times: dict[str, dict[str, float]] = {}
     contenders: dict[str, Likelihood] = {
         "mps_ops": fused_likelihood,
         "Pyro": pyro_likelihood,
@@ -61,10 +61,16 @@ def main() -> None:
             ((got.cpu().double() - want.cpu()) * scale).norm() / (want.cpu() * scale).norm()
             for got, want, scale in zip(work(), exact, (1, mean, dispersion), strict=True)
         ]
-        times[name] = milliseconds(work, device)
-        print(f"{name:15}{times[name]:8.3f}   " + ", ".join(f"{error:.1e}" for error in errors))
-    targets = {"Pyro": 8, "torch.compile": 2}
-    met = [verdict(f"Times faster than {peer}", times[peer] / times["mps_ops"], n) for peer, n in targets.items()]
+        times[name] = {"by the clock": milliseconds(work, device)}
+        if device.type == "cuda":
+            times[name]["in GPU time"] = gpu_milliseconds(work)
+        figures = "".join(f"{time:8.3f}" for time in times[name].values())
+        print(f"{name:15}{figures:16}   " + ", ".join(f"{error:.1e}" for error in errors))
+    met = [
+        verdict(f"Times faster than {peer}, {measure}", times[peer][measure] / time, target)
+        for peer, target in {"Pyro": 8, "torch.compile": 2}.items()
+        for measure, time in times["mps_ops"].items()
+    ]
     sys.exit(not all(met))
 
 

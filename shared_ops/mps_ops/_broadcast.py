@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 Block = tuple[slice, slice]
+_WHOLE = slice(None), slice(None)
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -14,6 +15,8 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 def as_matrix(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """``tensor`` broadcast to ``shape``, with all but the last axis joined and a shared axis kept at size 1."""
+    if tensor.dim() == len(shape) == 2:
+        return tensor
     tensor = tensor.reshape((1,) * (len(shape) - tensor.dim()) + tuple(tensor.shape))
     if math.prod(tensor.shape[:-1]) > 1:
         tensor = tensor.expand(*shape[:-1], -1)
@@ -22,11 +25,19 @@ def as_matrix(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 def unexpanded(matrix: Tensor) -> Tensor:
     """Undo ``expand``. Not for autograd, which would send all gradients to the first row."""
-    return matrix[tuple(slice(None if stride else 1) for stride in matrix.stride())]
+    strides = matrix.stride()
+    if all(strides):
+        return matrix
+    return matrix.as_strided(
+        [size if step else min(size, 1) for size, step in zip(matrix.shape, strides, strict=True)], strides
+    )
 
 
 def blocks(rows: int, columns: int, most: int) -> Iterator[Block]:
     """Cover a matrix by blocks of at most ``most`` elements, each of which is contiguous in it."""
+    if 0 < rows * columns <= most:
+        yield _WHOLE
+        return
     height = max(1, most // max(1, columns))
     for row in range(0, rows, height):
         for column in range(0, columns, most):
@@ -35,6 +46,8 @@ def blocks(rows: int, columns: int, most: int) -> Iterator[Block]:
 
 def part(matrix: Tensor, block: Block) -> Tensor:
     """The view of ``matrix`` that broadcasts to ``block``."""
+    if block is _WHOLE:
+        return matrix
     return matrix[tuple(cut if size > 1 else slice(None) for cut, size in zip(block, matrix.shape, strict=True))]
 
 

@@ -66,33 +66,35 @@ def _forward(x: Tensor, m: Tensor, a: Tensor, shape: tuple[int, int], kernel: bo
     for block in blocks(*shape, _block_size(m.device, kernel)):
         operands = [part(unexpanded(matrix), block) for matrix in (x, m, a)]
         if kernel:
-            _launch("negative_binomial_forward", operands, out[block])
+            _launch("negative_binomial_forward", operands, part(out, block))
         else:
             out[block] = _plain_value(*(operand.contiguous() for operand in operands))
     return out
 
 
+def _backward_block(operands: list[Tensor], grad_mean: Tensor, shared: bool, kernel: bool) -> Tensor:
+    rows, columns = grad_mean.shape
+    if kernel:
+        by_dispersion = grad_mean.new_empty(-(-rows // _ROWS_PER_THREAD) if shared else rows, columns)
+        _launch("negative_binomial_backward", operands, grad_mean, by_dispersion)
+    else:
+        by_mean, by_dispersion = _plain_gradients(*(operand.contiguous() for operand in operands[:3]))
+        grad_mean.copy_(by_mean * operands[3])
+        by_dispersion = (by_dispersion * operands[3]).expand(rows, columns)
+    return by_dispersion.sum(0, keepdim=True) if shared else by_dispersion
+
+
 def _backward(x: Tensor, m: Tensor, a: Tensor, grad: Tensor, kernel: bool) -> tuple[Tensor, Tensor]:
     """The gradient of the mean at every element, and that of the dispersion summed over rows that share it."""
     rows, columns = grad.shape
-    shared = len(a) == 1
-    grad_mean = m.new_empty(rows, columns)
-    grad_dispersion = a.new_zeros(1, columns) if shared else a.new_empty(rows, columns)
-    for block in blocks(rows, columns, _block_size(m.device, kernel)):
-        operands = [part(matrix, block) for matrix in (unexpanded(x), unexpanded(m), a, unexpanded(grad))]
-        target = part(grad_dispersion, block)
-        if kernel:
-            height, width = grad_mean[block].shape
-            sums = a.new_empty(-(-height // _ROWS_PER_THREAD), width) if shared else target
-            _launch("negative_binomial_backward", operands, grad_mean[block], sums)
-        else:
-            by_mean, by_dispersion = _plain_gradients(*(operand.contiguous() for operand in operands[:3]))
-            grad_mean[block] = by_mean * operands[3]
-            sums = (by_dispersion * operands[3]).expand_as(grad_mean[block])
-            if not shared:
-                target.copy_(sums)
-        if shared:
-            target += sums.sum(0, keepdim=True)
+    shared, most = a.shape[0] == 1, _block_size(m.device, kernel)
+    operands, grad_mean = [unexpanded(x), unexpanded(m), a, unexpanded(grad)], m.new_empty(rows, columns)
+    if 0 < rows * columns <= most:
+        return grad_mean, _backward_block(operands, grad_mean, shared, kernel)
+    grad_dispersion = a.new_zeros(1 if shared else rows, columns)
+    for block in blocks(rows, columns, most):
+        parts = [part(operand, block) for operand in operands]
+        part(grad_dispersion, block).add_(_backward_block(parts, grad_mean[block], shared, kernel))
     return grad_mean, grad_dispersion
 
 
@@ -125,9 +127,10 @@ class _LogProb(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Autograd sums each gradient over the axes along which its input was broadcast."""
         x, m, a = ctx.saved_tensors
         grad_mean, grad_dispersion = _backward(x, m, a, grad, ctx.kernel)
-        return None, grad_mean.sum_to_size(m.shape), grad_dispersion.sum_to_size(a.shape), None, None
+        return None, grad_mean, grad_dispersion, None, None
 
 
 def negative_binomial_log_prob(counts: Tensor, mean: Tensor, dispersion: Tensor) -> Tensor:
@@ -145,12 +148,13 @@ def negative_binomial_log_prob(counts: Tensor, mean: Tensor, dispersion: Tensor)
     if any(operand.is_complex() or operand.layout != torch.strided for operand in operands):
         raise TypeError(f"{op} takes real, dense tensors.")
     try:
-        shape = torch.broadcast_tensors(*operands)[0].shape
+        shape = torch._C._infer_size(torch._C._infer_size(counts.shape, mean.shape), dispersion.shape)
     except RuntimeError:
         shapes = "counts {}, mean {} and dispersion {}".format(*(tuple(operand.shape) for operand in operands))
         raise ValueError(f"{op}: the shapes of {shapes} do not broadcast.") from None
 
     dtype = torch.float64 if torch.float64 in (mean.dtype, dispersion.dtype) else torch.float32
     kernel = dtype == torch.float32 and _GATE.is_open(device)
-    matrices = (as_matrix(operand.to(dtype), shape) for operand in operands)
-    return _LogProb.apply(*matrices, matrix_shape(shape), kernel).reshape(shape)
+    matrices = (as_matrix(operand if operand.dtype == dtype else operand.to(dtype), shape) for operand in operands)
+    result = _LogProb.apply(*matrices, matrix_shape(shape), kernel)
+    return result if len(shape) == 2 else result.reshape(shape)

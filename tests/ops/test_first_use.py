@@ -13,7 +13,7 @@ from mps_ops._runtime.launcher import Library
 op = importlib.import_module("mps_ops.negative_binomial")
 
 BREAKS = {
-    "does not compile": ("fast::log(u)", "log1p(t)", "failed to compile"),
+    "does not compile": ("fast::log(u)", "undeclared(t)", "failed to compile"),
     "wrong value": ("0.159154943f", "0.1592f", "disagrees"),
     "wrong gradient": ("0.5f * x * per_n", "0.501f * x * per_n", "disagrees"),
     "writes nothing": ("grad_dispersion[id] = sum", "sum = 0.0f", "disagrees"),

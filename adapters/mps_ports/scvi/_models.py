@@ -21,7 +21,7 @@ from ._distributions import Softplus, use_accurate_softplus
 from ._guard import DivergenceGuard
 from ._parameters import ParameterScope
 from ._pyro_models import StockLocationModel, StockReferenceModel, cast_buffers, ported
-from ._validation import check_counts, check_genes, check_signatures
+from ._validation import check_counts, check_genes, check_priors, check_signatures
 
 use_accurate_softplus()
 
@@ -111,10 +111,12 @@ class _Port:
         return cls._upstream._get_setup_method_args(**arguments | {"cls": cls._upstream})
 
     @contextlib.contextmanager
-    def _construction(self, adata: AnnData, model_class: type | None) -> Iterator[None]:
+    def _construction(self, adata: AnnData, model_class: type | None, priors: dict[str, Any]) -> Iterator[None]:
         manager = self._get_most_recent_anndata_manager(adata, required=True)  # type: ignore[attr-defined]
         check_genes(adata.var_names)
         check_counts(manager.get_from_registry(REGISTRY_KEYS.X_KEY))
+        if model_class is None:
+            check_priors(priors)
         self._scope = ParameterScope()
         with self._scope:
             yield
@@ -159,7 +161,7 @@ class Cell2locationMPS(_Port, Cell2location):
         detection_mean_correction: float = 1.0,
         **model_kwargs: Any,
     ) -> None:
-        with self._construction(adata, model_class):
+        with self._construction(adata, model_class, model_kwargs):
             check_signatures(cell_state_df, adata.var_names)
             Cell2location.__init__(
                 self,
@@ -190,7 +192,7 @@ class RegressionModelMPS(_Port, RegressionModel):
         use_average_as_initial: bool = True,
         **model_kwargs: Any,
     ) -> None:
-        with self._construction(adata, model_class):
+        with self._construction(adata, model_class, model_kwargs):
             model = ported(model_class or StockReferenceModel)
             RegressionModel.__init__(self, adata, model, use_average_as_initial, **model_kwargs)
 

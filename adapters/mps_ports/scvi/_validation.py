@@ -54,6 +54,17 @@ def check_genes(genes: pd.Index, name: str = "adata.var_names") -> None:
         )
 
 
+def check_priors(arguments: dict[str, Any]) -> None:
+    """Every number among the model's arguments is a count, a Gamma's parameter or a starting value."""
+    for name, value in arguments.items():
+        if isinstance(value, dict) and (name.endswith("_prior") or name in ("init_vals", "detection_alpha")):
+            check_priors({f"{name}[{key!r}]": item for key, item in value.items()})
+        elif name not in ("dropout_p", "data_transform") and not isinstance(value, bool):
+            is_number = isinstance(value, int | float | np.number | np.ndarray)
+            if is_number and not np.all(np.isfinite(value) & (value > 0)):
+                raise ValueError(f"{name} must be positive and finite, but holds {np.min(value)}.")
+
+
 def check_signatures(signatures: object, genes: pd.Index) -> None:
     if not isinstance(signatures, pd.DataFrame):
         raise TypeError(f"cell_state_df must be a DataFrame of genes by cell types, not {type(signatures).__name__}.")

@@ -21,11 +21,11 @@ def _abundances(xy: np.ndarray) -> np.ndarray:
     zones = [
         30 * bump(to_follicle, 0.1),
         18 * bump(to_follicle - 0.16, 0.05),
-        20 * (1 - bump(to_follicle, 0.22)),
         14 * bump(np.minimum(xy, 1 - xy).min(1), 0.08),
         14 * bump(x - 0.5 - 0.06 * np.sin(7 * y), 0.05),
         22 * bump(np.hypot(x - 0.8, y - 0.8), 0.18),
     ]
+    zones.insert(CELL_TYPES.index("T_cell"), (30 - sum(zones)).clip(min=0))
     return np.stack(zones, 1) + 0.2
 
 

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import re
+import struct
+import threading
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,8 @@ def _nvrtc() -> ctypes.CDLL:
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    # Its calls return at once, so giving up the interpreter lock for them would only cost time.
+    return ctypes.PyDLL("libcuda.so.1")
 
 
 def _call_driver(function: str, *arguments: object) -> None:
@@ -79,23 +82,31 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
         _nvrtc().nvrtcDestroyProgram(byref(program))
 
 
-def _scalar(argument: torch.Tensor | int | float) -> c_void_p | c_int64 | c_float:
-    if isinstance(argument, torch.Tensor):
-        return c_void_p(argument.data_ptr())
-    return c_float(argument) if isinstance(argument, float) else c_int64(argument)
+class _Function:
+    """A loaded kernel, and the block of memory through which it gets its arguments, 8 bytes each."""
+
+    def __init__(self, kernel: Signature) -> None:
+        self.handle = c_void_p()
+        codes = ("Q" if not p.by_reference else "f4x" if p.element == "float" else "q" for p in kernel.buffers)
+        self.layout = struct.Struct("=" + "".join(codes))
+        self.tensors = [i for i, parameter in enumerate(kernel.buffers) if not parameter.by_reference]
+        self.values = ctypes.create_string_buffer(self.layout.size)
+        start = ctypes.addressof(self.values)
+        self.pointers = (c_void_p * len(kernel.buffers))(*range(start, start + self.layout.size, 8))
 
 
 class CudaProgram:
     def __init__(self, source: str, device: torch.device) -> None:
-        self._device = device
+        self._index = device.index
+        self._lock = threading.Lock()
         cubin = compile_cubin(source, torch.cuda.get_device_capability(device))
         handle, module, self._context = c_int(), c_void_p(), c_void_p()
         _call_driver("cuDeviceGet", byref(handle), device.index)
         _call_driver("cuDevicePrimaryCtxRetain", byref(self._context), handle)
         self._in_context("cuModuleLoadData", byref(module), cubin)
-        self._functions = {name: c_void_p() for name in signatures(source)}
+        self._functions = {name: _Function(kernel) for name, kernel in signatures(source).items()}
         for name, function in self._functions.items():
-            self._in_context("cuModuleGetFunction", byref(function), module, f"{name}_entry".encode())
+            self._in_context("cuModuleGetFunction", byref(function.handle), module, f"{name}_entry".encode())
 
     def _in_context(self, function: str, *arguments: object) -> None:
         """The calling thread may be autograd's, or have another GPU selected."""
@@ -103,10 +114,13 @@ class CudaProgram:
         try:
             _call_driver(function, *arguments)
         finally:
-            _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))
+            _driver().cuCtxPopCurrent_v2(None)
 
     def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
-        values = [_scalar(argument) for argument in arguments]
-        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
-        self._in_context("cuLaunchKernel", self._functions[name], *groups, *group, 0, stream, pointers, None)
+        function, values = self._functions[name], list(arguments)
+        for position in function.tensors:
+            values[position] = values[position].data_ptr()
+        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
+        with self._lock:
+            function.layout.pack_into(function.values, 0, *values)
+            self._in_context("cuLaunchKernel", function.handle, *groups, *group, 0, stream, function.pointers, None)

@@ -25,6 +25,7 @@ _DTYPES = {
     "atomic_int": torch.int32,
     "atomic_uint": torch.int32,
 }
+_SCALARS = {"long": int, "float": float}
 # Thread positions have 32 bits, and CUDA allows 65,535 groups along the second and third axes.
 _MOST_ELEMENTS = 2**31 - 1
 _MOST_GROUPS = (_MOST_ELEMENTS, 65_535, 65_535)
@@ -32,7 +33,7 @@ _MOST_GROUPS = (_MOST_ELEMENTS, 65_535, 65_535)
 
 def _scalar(parameter: Parameter, value: Any) -> int | float:
     """torch passes an int as 8 bytes and a float as 4, whatever the kernel declares."""
-    if parameter.element not in ("long", "float"):
+    if parameter.element not in _SCALARS:
         raise TypeError(f"is {parameter.declared}, but scalars must be constant long& or constant float&")
     if not isinstance(value, Real) or (parameter.element == "long" and not hasattr(value, "__index__")):
         raise TypeError(f"is {parameter.declared}, but got {type(value).__name__}")
@@ -47,11 +48,13 @@ def _buffer(parameter: Parameter, value: Any, device: torch.device) -> torch.Ten
         raise TypeError(f"is {parameter.declared}, but got a tensor of {value.dtype}")
     if value.device != device:
         raise ValueError(f"is on {value.device}, but the first tensor is on {device}")
-    if value.numel() > _MOST_ELEMENTS:
-        raise ValueError(f"has {value.numel():,} elements, but one launch takes fewer than 2^31")
-    if value.numel() == 0:
+    if (count := value.numel()) > _MOST_ELEMENTS:
+        raise ValueError(f"has {count:,} elements, but one launch takes fewer than 2^31")
+    if count == 0:
         return value.new_empty(1)
-    if parameter.writable and not value.is_contiguous():
+    if value.is_contiguous() and not value.is_neg():
+        return value
+    if parameter.writable:
         raise ValueError("is written by the kernel, so it must be contiguous")
     return value.resolve_neg().contiguous()
 
@@ -94,13 +97,15 @@ class Library:
         device = next((value.device for value in arguments if isinstance(value, torch.Tensor)), None)
         if device is None:
             raise TypeError(f"{name} got no tensor.")
-        checked: list[object] = []
-        for parameter, value in zip(parameters, arguments, strict=True):
-            try:
-                by_value = parameter.by_reference
-                checked.append(_scalar(parameter, value) if by_value else _buffer(parameter, value, device))
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"Argument '{parameter.name}' of {name} {error}.") from None
+        checked = list(arguments)
+        try:
+            for position, parameter in enumerate(parameters):
+                if not parameter.by_reference:
+                    checked[position] = _buffer(parameter, checked[position], device)
+                elif type(checked[position]) is not _SCALARS.get(parameter.element):
+                    checked[position] = _scalar(parameter, checked[position])
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Argument '{parameter.name}' of {name} {error}.") from None
 
         threads, group = _three_axes(threads), _three_axes(group)
         groups = [-(-count // size) for count, size in zip(threads, group, strict=True)]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 FLOAT_WITHOUT_SUFFIX = r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -19,16 +20,16 @@ class Parameter:
     builtin: str | None  # such as "thread_position_in_grid"
     index: int | None  # the buffer's number, for all but built-ins
 
-    @property
+    @cached_property
     def element(self) -> str:
         """The type without qualifiers, such as "float"."""
         return _QUALIFIER.sub("", self.declared).strip()
 
-    @property
+    @cached_property
     def by_reference(self) -> bool:
         return "&" in self.declared
 
-    @property
+    @cached_property
     def writable(self) -> bool:
         return not re.search(r"\bconst(?:ant)?\b", re.split(r"[*&]", self.declared)[0])
 

@@ -1,0 +1,35 @@
+import functools
+import http.server
+import sys
+import threading
+
+import pytest
+
+from mps_recipes.__main__ import main
+
+
+@pytest.fixture
+def recipe(monkeypatch, tmp_path):
+    """Run ``mps-recipes`` in an empty folder, with an empty cache. Returns its error message, if any."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPS_PORTS_CACHE", str(tmp_path / "cache"))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mps-recipes", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or None
+
+    return run
+
+
+@pytest.fixture
+def served(tmp_path):
+    """A folder, and the address at which this machine serves it."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield folder, f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

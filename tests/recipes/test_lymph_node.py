@@ -1,0 +1,158 @@
+import json
+import shutil
+from pathlib import Path
+
+import anndata
+import h5py
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+
+from mps_recipes.lymph_node import data, tissue
+
+PLOTS = {
+    *("gene_filter", "reference_loss", "reference_reconstruction", "reference_signatures"),
+    *("mapping_loss", "mapping_reconstruction", "spatial_qc", "abundance"),
+}
+SHORT = ("--epochs", 2, "--reference-epochs", 2)
+
+
+def write_space_ranger(spatial, folder):
+    """The files of Space Ranger 2, with a duplicate symbol and a mitochondrial gene as real ones have."""
+    (folder / "spatial").mkdir(parents=True)
+    spatial.obs_names = "barcode" + spatial.obs_names
+    symbols = ["MT-CO1", "TWIN", "TWIN", *spatial.var_names[3:].str.upper()]
+    with h5py.File(folder / "filtered_feature_bc_matrix.h5", "w") as file:
+        file.attrs["library_ids"] = np.array([b"node"])
+        arrays = {
+            "data": spatial.X.data.astype("int32"),
+            "indices": spatial.X.indices,
+            "indptr": spatial.X.indptr,
+            "shape": spatial.shape[::-1],
+            "barcodes": np.array(list(spatial.obs_names), "S"),
+            "features/id": np.array(list(spatial.var_names), "S"),
+            "features/name": np.array(symbols, "S"),
+            "features/feature_type": np.array([b"Gene Expression"] * spatial.n_vars),
+            "features/genome": np.array([b"GRCh38"] * spatial.n_vars),
+        }
+        for name, array in arrays.items():
+            file[f"matrix/{name}"] = array
+    x, y = spatial.obsm["spatial"].round().T
+    positions = {"in_tissue": 1, "array_row": 0, "array_col": 0, "pxl_row_in_fullres": y, "pxl_col_in_fullres": x}
+    pd.DataFrame(positions, spatial.obs_names).to_csv(folder / "spatial" / "tissue_positions.csv")
+    scales = {"tissue_hires_scalef": 0.1, "tissue_lowres_scalef": 0.1, "spot_diameter_fullres": 30}
+    (folder / "spatial" / "scalefactors_json.json").write_text(json.dumps(scales))
+    for size in ("hires", "lowres"):
+        plt.imsave(folder / "spatial" / f"tissue_{size}_image.png", np.full((85, 100, 3), 0.8))
+
+
+def test_quick_recovers_the_true_abundances(recipe, mps, capsys):
+    assert recipe("lymph-node", "--quick") is None
+    out = Path("results/lymph-node-quick").resolve()
+    assert str(out) in capsys.readouterr().out
+    assert {path.stem for path in out.glob("*.png")} == PLOTS | {"true_abundance"}
+    metrics = json.loads((out / "metrics.json").read_text())
+    assert metrics["device"] == mps.type
+    assert {"torch", "cell2location", "scvi-tools"} <= metrics["versions"].keys()
+
+    spatial = anndata.read_h5ad(out / "spatial.h5ad")
+    truth, found = spatial.obsm[tissue.TRUTH], spatial.obs[tissue.CELL_TYPES]
+    assert found.corrwith(truth).min() > 0.9
+    assert found.corrwith(truth.set_axis(np.roll(truth.columns, 1), axis=1)).max() < 0.5
+    shares = [table.div(table.sum(axis=1), axis=0) for table in (found, truth)]
+    # The run is off by 0.056. Knowing only the tissue's average composition is off by 0.13.
+    assert (shares[0] - shares[1]).abs().mean(axis=None) < 0.07 < (shares[1].mean() - shares[1]).abs().mean(axis=None)
+
+
+def test_real_data(recipe, real_data):
+    folder = real_data / "lymph_node"
+    files = ("--spatial", folder / "lymph_visium.h5ad", "--reference", folder / "lymph_ref.h5ad")
+    short = ("--quick", "--epochs", 60, "--reference-epochs", 3)
+    assert recipe("lymph-node", *files, "--labels-key", "cell_type", *short, "--out", "out") is None
+    spatial = anndata.read_h5ad("out/spatial.h5ad")
+    abundance = spatial.obsm["means_cell_abundance_w_sf"].set_axis(spatial.uns["mod"]["factor_names"], axis=1)
+    assert abundance.shape == (1000, 11)
+    shares = abundance.div(abundance.sum(axis=1), axis=0)
+    signatures, counts = pd.read_csv("out/signatures.csv", index_col=0).loc[spatial.var_names], spatial.to_df()
+    for cell_type in ("B", "B_Plasma", "Macrophages"):
+        markers = (signatures[cell_type] / (signatures.sum(axis=1) + 0.1)).nlargest(15).index
+        agreement = shares.corrwith(counts[markers].sum(axis=1) / counts.sum(axis=1))
+        assert agreement.idxmax() == cell_type
+
+
+def test_the_tutorials_files_are_downloaded_once(recipe, served, monkeypatch, tmp_path):
+    folder, address = served
+    monkeypatch.setattr(data, "SLIDE_URL", f"{address}/node")
+    monkeypatch.setattr(data, "REFERENCE_URL", f"{address}/sc.h5ad")
+    message = recipe("lymph-node")
+    assert f"{address}/node_spatial.tar.gz" in message
+    assert "--spatial" in message
+
+    spatial, reference = tissue.generate()
+    write_space_ranger(spatial, tmp_path / "outs")
+    shutil.make_archive(folder / "node_spatial", "gztar", tmp_path / "outs", "spatial")
+    shutil.copy(tmp_path / "outs/filtered_feature_bc_matrix.h5", folder / "node_filtered_feature_bc_matrix.h5")
+    reference.var["GeneID-2"], reference.var_names = reference.var_names, reference.var_names + "_symbol"
+    reference.obs = reference.obs.rename(columns={"cell_type": "Subset"}).assign(Sample="a", Method="b")
+    reference.write_h5ad(folder / "sc.h5ad")
+    columns = data.Columns(None, None, [], None)
+    data.load(None, None, columns, quick=False)
+    shutil.rmtree(folder)
+    inputs = data.load(None, None, columns, quick=False)
+    assert inputs.columns == ("Subset", "Sample", ["Method"], "sample")
+    assert list(inputs.spatial.var_names) == list(inputs.reference.var_names[1:])
+
+
+def test_a_space_ranger_folder(recipe, tmp_path):
+    spatial, reference = tissue.generate()
+    write_space_ranger(spatial, tmp_path / "run" / "outs")
+    reference.obs["cell_type"] = reference.obs["cell_type"].cat.rename_categories({"T_cell": "T/NK"})
+    reference.var_names = ["MT-CO1", "TWIN", *reference.var_names[2:].str.upper()]
+    reference.write_h5ad("reference.h5ad")
+    options = ("--spatial", "run", "--reference", "reference.h5ad", "--labels-key", "cell_type", "--out", "out")
+    assert recipe("lymph-node", "--quick", *SHORT, *options) is None
+    result = anndata.read_h5ad("out/spatial.h5ad")
+    assert "T_NK" in result.obs
+    assert {"MT-CO1", "TWIN"}.isdisjoint(result.var_names)
+    np.testing.assert_array_equal(result.obsm["spatial"], spatial.obsm["spatial"].round())
+    assert {path.stem for path in Path("out").glob("*.png")} == PLOTS
+
+
+def test_several_slides_get_a_map_each(recipe):
+    spatial, reference = tissue.generate()
+    spatial.obs["section"] = np.arange(spatial.n_obs) % 2
+    reference.obs["donor"] = reference.obs["kit"] = np.arange(reference.n_obs) % 3
+    spatial.write_h5ad("spatial.h5ad")
+    reference.write_h5ad("reference.h5ad")
+    files = ("--spatial", "spatial.h5ad", "--reference", "reference.h5ad", "--out", ".")
+    columns = ("--labels-key", "cell_type", "--sample-key", "section", "--batch-key", "donor", "--covariate", "kit")
+    assert recipe("lymph-node", "--quick", "--device", "cpu", *SHORT, *files, *columns) is None
+    assert sorted(path.name for path in Path().glob("abundance*")) == ["abundance_1_0.png", "abundance_2_1.png"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "text"),
+    [
+        (None, [], "--labels-key is needed. The columns are: cell_type"),
+        (None, ["--labels-key", "type"], "there is no column 'type'"),
+        (lambda s, r: s.obsm.pop("spatial"), None, "obsm['spatial']"),
+        (lambda s, r: setattr(s, "X", s.X.log1p()), None, "--spatial hold fractions"),
+        (lambda s, r: setattr(r, "X", -r.X), None, "--reference hold negative"),
+        (lambda s, r: setattr(r, "var_names", r.var_names + "x"), None, "share 0 genes"),
+        (lambda s, r: setattr(r, "obs", r.obs.mask(r.obs == "Plasma")), None, "empty in 60 rows"),
+        (None, ["--spatial", "."], "filtered_feature_bc_matrix.h5"),
+        (None, ["--reference", __file__], "as an h5ad file"),
+        (None, ["--device", "tpu"], "no device 'tpu'"),
+        (None, ["--out", "spatial.h5ad/out"], "Cannot write"),
+    ],
+)
+def test_bad_input_is_named_before_any_training(recipe, damage, options, text):
+    spatial, reference = tissue.generate()
+    if damage:
+        damage(spatial, reference)
+    spatial.write_h5ad("spatial.h5ad")
+    reference.write_h5ad("reference.h5ad")
+    options = ["--labels-key", "cell_type"] if options is None else options
+    assert text in recipe("lymph-node", "--spatial", "spatial.h5ad", "--reference", "reference.h5ad", *options)
+    assert not list(Path().rglob("*.png"))

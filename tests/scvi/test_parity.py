@@ -1,0 +1,132 @@
+"""At equal parameters and noise, the ELBO and every gradient are upstream's."""
+
+import inspect
+
+import numpy as np
+import pyro
+import pytest
+import torch
+from cell2location.models import Cell2location, RegressionModel
+from cell2location.models.simplified._cell2location_v3_no_mg_module import (
+    LocationModelLinearDependentWMultiExperimentLocationBackgroundNormLevelNoMGPyroModel as NoMGModel,
+)
+from torch.overrides import TorchFunctionMode
+
+from helpers import relative_error
+from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
+
+STOCK = {Cell2locationMPS: Cell2location, RegressionModelMPS: RegressionModel}
+INITIAL = {"init_vals": {"w_sf": np.full((41, 3), 2.0, "float32")}}
+CASES = {
+    "one batch": (Cell2locationMPS, {"batch_key": None}),
+    "two batches": (Cell2locationMPS, {"N_cells_per_location": 30, "detection_alpha": 20}),
+    "priors by batch": (
+        Cell2locationMPS,
+        {"detection_mean_per_sample": True, "detection_alpha": {"batch0": 20, "batch1": 200}},
+    ),
+    "initial values": (Cell2locationMPS, INITIAL),
+    "amortised": (Cell2locationMPS, {"amortised": True, "encoder_kwargs": {"n_hidden": 8, "dropout_rate": 0.0}}),
+    "another model class": (Cell2locationMPS, {"model_class": NoMGModel}),
+    "regression": (RegressionModelMPS, {"batch_key": None}),
+    "regression with covariates": (RegressionModelMPS, {"covariates": ["method", "site"]}),
+}
+
+
+class SameNoiseAnywhere(TorchFunctionMode):
+    """Draw noise on the CPU in float64, and let upstream's ``.float()`` calls give ``dtype``."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype, self.generator = dtype, torch.Generator().manual_seed(1)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.float:
+            return args[0].to(self.dtype)
+        if func is torch.Tensor.normal_:
+            noise = torch.randn(args[0].shape, dtype=torch.float64, generator=self.generator)
+            return args[0].copy_(noise.to(self.dtype))
+        return func(*args, **(kwargs or {}))
+
+
+def elbo_and_gradients(model, state, rows, dtype, device="cpu"):
+    module = model.module.to(dtype).to(device).eval()
+    batch = next(iter(model._make_data_loader(model.adata, batch_size=model.adata.n_obs)))
+    (counts, *indices), _ = module._get_fn_args_from_batch(batch)
+    arguments = [tensor.to(device) for tensor in (counts.to(dtype), *indices)]
+    # The first call creates the parameters, the amortised guide's in the default dtype.
+    torch.set_default_dtype(dtype)
+    try:
+        with SameNoiseAnywhere(dtype):
+            module.guide(*arguments)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    arguments = [tensor[rows] for tensor in arguments]
+    module.eval()
+    if not state:
+        state.update(module.state_dict())
+        state.update({name: p.detach() + 0.2 * torch.randn_like(p) for name, p in module.named_parameters()})
+    module.load_state_dict(state)
+    with SameNoiseAnywhere(dtype):
+        loss = pyro.infer.Trace_ELBO().differentiable_loss(module.model, module.guide, *arguments)
+    names, parameters = zip(*module.named_parameters(), strict=True)
+    return dict(zip(("loss", *names), (loss, *torch.autograd.grad(loss, parameters)), strict=True))
+
+
+def worst_error(build, case, rows, dtype, device="cpu", prepare=lambda model: model):
+    port, options = CASES[case]
+    state = {}
+    expected = elbo_and_gradients(prepare(build(STOCK[port], **options)), state, rows, torch.float64)
+    actual = elbo_and_gradients(prepare(build(port, **options)), state, rows, dtype, device)
+    assert actual.keys() == expected.keys()
+    assert len(expected) > 15
+    return max(relative_error(actual[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize("rows", [np.arange(41), np.array([30, 2, 17, 5, 8])], ids=["full batch", "minibatch"])
+@pytest.mark.parametrize("case", CASES)
+def test_float64(build, case, rows):
+    assert worst_error(build, case, rows, torch.float64) < 1e-11
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_float32_on_the_device(build, case, mps):
+    assert worst_error(build, case, np.arange(41), torch.float32, mps) < 1e-4
+
+
+def test_a_wrong_likelihood_fails_those_bounds(build, mps, monkeypatch):
+    from mps_ports.scvi._pyro_models import LocationModel
+
+    right = LocationModel._likelihood
+    monkeypatch.setattr(LocationModel, "_likelihood", lambda *args: (right(*args)[0], right(*args)[1] * 1.01))
+    assert worst_error(build, "two batches", np.arange(41), torch.float32, mps) > 1e-3
+
+
+def test_pretraining_without_the_counts(build):
+    def without_counts(model):
+        model.module.model.training_wo_observed = True
+        return model
+
+    assert worst_error(build, "initial values", np.arange(41), torch.float64, prepare=without_counts) < 1e-11
+
+
+@pytest.mark.parametrize("port", STOCK)
+def test_training_on_the_cpu_follows_stock(build, port):
+    histories = []
+    for cls in (STOCK[port], port):
+        torch.manual_seed(0)
+        model = build(cls)
+        model.train(15, lr=0.02, accelerator="cpu")
+        histories.append(model.history["elbo_train"].to_numpy(float))
+    np.testing.assert_allclose(*histories, rtol=2e-5)
+    assert histories[1][-1] < histories[1][0]
+
+
+@pytest.mark.parametrize("port", STOCK)
+def test_signatures_are_upstreams(port):
+    def parameters(method):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
+
+    assert issubclass(port, STOCK[port])
+    for name, method in inspect.getmembers(STOCK[port], inspect.isroutine):
+        if name == "__init__" or not name.startswith("_"):
+            assert parameters(getattr(port, name)) == parameters(method), name
