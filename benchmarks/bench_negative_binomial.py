@@ -59,7 +59,7 @@ def main() -> None:
         work = functools.partial(evaluate, likelihood, *arguments)
         errors = [
             ((got.cpu().double() - want.cpu()) * scale).norm() / (want.cpu() * scale).norm()
-            for got, want, scale in zip(work(), exact, (1, mean, dispersion), strict=True)
+            for got, want, scale in zip(work(), exact, (torch.ones(()), mean, dispersion), strict=True)
         ]
         times[name] = {"by the clock": milliseconds(work, device)}
         if device.type == "cuda":

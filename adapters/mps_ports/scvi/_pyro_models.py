@@ -42,6 +42,9 @@ class _SafeModel(torch.nn.Module):
 class _FusedModel(torch.nn.Module):
     """Goes before an upstream model class whose likelihood the subclass replaces."""
 
+    n_batch: int
+    n_factors: int
+
     def create_plates(self, x_data: Tensor, idx: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Upstream squeezes the indices, which leaves none of their axes for a last batch of one row.
         self._plate = super().create_plates(x_data, idx.reshape(-1), *args, **kwargs)  # type: ignore[misc]
@@ -54,6 +57,8 @@ class _FusedModel(torch.nn.Module):
 
 
 class LocationModel(_FusedModel, StockLocationModel):
+    cell_state: Tensor
+    dropout: torch.nn.Dropout
     training_wo_observed: bool
     training_wo_initial: bool
 
@@ -97,6 +102,8 @@ class _StopAfter(Messenger):
 
 
 class ReferenceModel(_FusedModel, StockReferenceModel):
+    n_extra_categoricals: list[int] | None
+
     def forward(
         self,
         x_data: Tensor,

@@ -25,7 +25,7 @@ def _abundances(xy: np.ndarray) -> np.ndarray:
         14 * bump(x - 0.5 - 0.06 * np.sin(7 * y), 0.05),
         22 * bump(np.hypot(x - 0.8, y - 0.8), 0.18),
     ]
-    zones.insert(CELL_TYPES.index("T_cell"), (30 - sum(zones)).clip(min=0))
+    zones.insert(CELL_TYPES.index("T_cell"), np.maximum(30 - np.sum(zones, 0), 0))
     return np.stack(zones, 1) + 0.2
 
 
