@@ -44,7 +44,7 @@ def set_up() -> None:
         return
     print(f"Setting up {VENV}. This is done once, and needs the network.", flush=True)
     if not PYTHON.exists():
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", VENV], check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", VENV], check=True)
     install = [find_uv(), "pip", "install", "--quiet", "--python", str(PYTHON), "--constraint", "constraints.txt"]
     subprocess.run([*install, "--editable", ".[all,dev]"], cwd=ROOT, check=True)
     stamp.write_text(wanted)

@@ -27,19 +27,13 @@ def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 
     return statistics.median(times[1:])
 
 
-def gpu_milliseconds(work: Callable[[], object], calls: int = 10, rounds: int = 7) -> float:
-    """The GPU's own time per call, measured while the host runs ahead. For NVIDIA GPUs only."""
-    times = []
-    for _ in range(rounds):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(100_000_000)
-        start.record()
+def kernel_milliseconds(work: Callable[[], object], calls: int = 5) -> float:
+    """The time per call for which an NVIDIA GPU is busy, without the gaps in which it waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             work()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / calls)
-    return statistics.median(times)
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profile.key_averages()) / calls / 1e3
 
 
 def verdict(label: str, value: float, target: float) -> bool:

@@ -13,7 +13,7 @@ from pyro.distributions import GammaPoisson
 from torch import Tensor
 
 import mps_ops
-from _timing import gpu_milliseconds, hardware, milliseconds, verdict
+from _timing import hardware, kernel_milliseconds, milliseconds, verdict
 from mps_ports._device import default_device
 
 SPOTS, GENES = 4035, 10_237
@@ -63,7 +63,7 @@ def main() -> None:
         ]
         times[name] = {"by the clock": milliseconds(work, device)}
         if device.type == "cuda":
-            times[name]["in GPU time"] = gpu_milliseconds(work)
+            times[name]["in GPU time"] = kernel_milliseconds(work)
         figures = "".join(f"{time:8.3f}" for time in times[name].values())
         print(f"{name:15}{figures:16}   " + ", ".join(f"{error:.1e}" for error in errors))
     met = [

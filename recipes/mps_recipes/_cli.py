@@ -3,9 +3,12 @@
 import typer
 
 from .lymph_node.command import lymph_node
+from .pointnet.command import pointnet_classification, pointnet_segmentation
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(lymph_node)
+app.command()(pointnet_classification)
+app.command()(pointnet_segmentation)
 
 
 @app.callback()

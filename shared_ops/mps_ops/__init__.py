@@ -1,17 +1,25 @@
 """Operators that are safe on every release of torch's ``mps`` backend, with Metal kernels where those are faster."""
 
 from ._runtime.first_use import KernelFallbackWarning
+from .fps import fps
 from .gamma import digamma, lgamma, sample_gamma
 from .matmul import matmul
 from .negative_binomial import negative_binomial_log_prob
+from .neighbors import knn, nearest, radius
+from .segment_max import segment_max
 from .softplus import softplus
 
 __all__ = [
     "KernelFallbackWarning",
     "digamma",
+    "fps",
+    "knn",
     "lgamma",
     "matmul",
+    "nearest",
     "negative_binomial_log_prob",
+    "radius",
     "sample_gamma",
+    "segment_max",
     "softplus",
 ]

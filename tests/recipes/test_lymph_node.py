@@ -123,11 +123,13 @@ def test_several_slides_get_a_map_each(recipe):
     spatial, reference = tissue.generate()
     spatial.obs["section"] = np.arange(spatial.n_obs) % 2
     reference.obs["donor"] = reference.obs["kit"] = np.arange(reference.n_obs) % 3
+    reference.var["SYMBOL"] = ["MT-ND1", *reference.var_names[1:]]
     spatial.write_h5ad("spatial.h5ad")
     reference.write_h5ad("reference.h5ad")
     files = ("--spatial", "spatial.h5ad", "--reference", "reference.h5ad", "--out", ".")
     columns = ("--labels-key", "cell_type", "--sample-key", "section", "--batch-key", "donor", "--covariate", "kit")
     assert recipe("lymph-node", "--quick", "--device", "cpu", *SHORT, *files, *columns) is None
+    assert {"gene_0", "gene_1"} - set(anndata.read_h5ad("spatial.h5ad").var_names) == {"gene_0"}
     assert sorted(path.name for path in Path().glob("abundance*")) == ["abundance_1_0.png", "abundance_2_1.png"]
 
 
@@ -137,6 +139,7 @@ def test_several_slides_get_a_map_each(recipe):
         (None, [], "--labels-key is needed. The columns are: cell_type"),
         (None, ["--labels-key", "type"], "there is no column 'type'"),
         (lambda s, r: s.obsm.pop("spatial"), None, "obsm['spatial']"),
+        (lambda s, r: s.obsm.update(spatial=s.obsm["spatial"][:, :1]), None, "obsm['spatial']"),
         (lambda s, r: setattr(s, "X", s.X.log1p()), None, "--spatial hold fractions"),
         (lambda s, r: setattr(r, "X", -r.X), None, "--reference hold negative"),
         (lambda s, r: setattr(r, "var_names", r.var_names + "x"), None, "share 0 genes"),

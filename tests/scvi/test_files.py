@@ -1,10 +1,12 @@
 """Stock cell2location loads what the ports save, and the reverse."""
 
+import anndata
 import numpy as np
 import pytest
 import torch
 from cell2location.models import Cell2location, RegressionModel
 
+import mps_sim
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
 
 PAIRS = {
@@ -69,3 +71,30 @@ def test_the_other_models_file_is_refused(build, adata, tmp_path):
 def test_stocks_setup_serves_the_port(adata, signatures):
     Cell2location.setup_anndata(adata, batch_key="batch")
     assert Cell2locationMPS(adata, signatures).summary_stats["n_batch"] == 2
+
+
+def test_initial_values_for_every_location_load(build, adata, tmp_path):
+    model = build(Cell2locationMPS, init_vals={"w_sf": np.full((41, 3), 2.0)})
+    model.train(1)
+    model.save(tmp_path / "model")
+    loaded = Cell2locationMPS.load(tmp_path / "model", adata)
+    np.testing.assert_allclose(loaded.posterior_quantile(q=0.5)["w_sf"], 2, rtol=0.01)
+
+
+def test_loading_onto_the_cpu_leaves_the_gpu_alone(build, adata, tmp_path, simulate):
+    model = build(Cell2locationMPS)
+    model.train(1)
+    model.save(tmp_path / "model")
+    with mps_sim.count() as counts:
+        assert Cell2locationMPS.load(tmp_path / "model", adata, accelerator="cpu").device.type == "cpu"
+    assert not counts["launch"]
+
+
+def test_a_backed_anndata_stays_readable_after_saving(adata, tmp_path):
+    adata.X = adata.X.toarray()
+    adata.write_h5ad(tmp_path / "backed.h5ad")
+    backed = anndata.read_h5ad(tmp_path / "backed.h5ad", "r+")
+    RegressionModelMPS.setup_anndata(backed, labels_key="label")
+    RegressionModelMPS(backed, use_average_as_initial=False).save(tmp_path / "model", save_anndata=True)
+    assert backed.filename.exists()
+    assert backed.to_memory().X.sum() == backed.X[:].sum() == adata.X.sum()

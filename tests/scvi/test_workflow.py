@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,6 +16,8 @@ from cell2location.models import Cell2location, RegressionModel
 import mps_ports
 import mps_sim
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
+from mps_ports.scvi._distributions import NegativeBinomial
+from mps_ports.scvi._pyro_models import StockLocationModel
 
 SUMMARIES = ["means", "stds", "q05", "q95"]
 
@@ -216,3 +219,60 @@ def test_patch_gives_upstreams_names_the_ports(adata, signatures, tmp_path):
         model.save(tmp_path / "model")
         assert Cell2location.load(tmp_path / "model", adata).is_trained
     assert Cell2location is cell2location.models.Cell2location is stock is not Cell2locationMPS
+
+
+def test_ctrl_c_inside_the_guide_leaks_no_parameters(build, monkeypatch):
+    models = build(Cell2locationMPS), build(Cell2locationMPS)
+    for model, lr in zip(models, (0.01, 0.1), strict=True):
+        model.train(2, lr=lr)
+    before = medians(models[0])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pyro.distributions.Normal, "rsample", interrupt)
+        for model in models:
+            with pytest.raises(KeyboardInterrupt):
+                model.sample_posterior(num_samples=2)
+    assert not pyro.get_param_store().keys()
+    models[0].sample_posterior(num_samples=2)
+    assert_same(medians(models[0]), before)
+
+
+class WithOwnParameter(StockLocationModel):
+    def forward(self, x_data, idx, batch_index):
+        own = pyro.param("own", lambda: x_data.new_ones(2))
+        pyro.factor("pull", (own * x_data[0, :2] + own.sqrt()).sum())
+        super().forward(x_data, idx, batch_index)
+
+
+def test_a_users_model_keeps_its_own_parameter(build, adata, mps, tmp_path):
+    def own(model):
+        return model._scope.state["params"]["own"]
+
+    model = build(Cell2locationMPS, model_class=WithOwnParameter)
+    model.train(2, accelerator="cpu")
+    model.train(2)
+    assert own(model).device == mps
+    assert own(model).tolist() == pytest.approx([1.008, 1.008], abs=1e-4)
+    assert type(pickle.loads(pickle.dumps(model.module.model))) is type(model.module.model)
+    model.save(tmp_path / "model")
+    assert own(Cell2locationMPS.load(tmp_path / "model", adata)).tolist() == own(model).tolist()
+    own(model).register_hook(lambda grad: grad * torch.nan)
+    with pytest.raises(FloatingPointError):
+        model.train(3)
+    assert own(model).isfinite().all()
+
+
+def test_posterior_predictive_draws(simulate):
+    simulate("2.7")
+    mean, dispersion = torch.tensor([[6.0, 2.0]], device="mps").T
+    draws = NegativeBinomial(lambda: (mean, dispersion), torch.Size([20_000])).sample()
+    assert draws.is_mps
+    assert [draws.mean().item(), draws.var().item()] == pytest.approx([6, 24], rel=0.05)
+
+
+def test_holding_locations_out_is_warned_of(build):
+    with pytest.warns(UserWarning, match="cannot be exported"):
+        build(Cell2locationMPS).train(1, train_size=0.8)

@@ -64,7 +64,10 @@ class NegativeBinomial(dist.TorchDistribution):
 
     @torch.no_grad()
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return torch.poisson(Gamma(self.concentration, self.rate).sample(sample_shape))
+        rates = Gamma(self.concentration, self.rate).sample(sample_shape)
+        # Only posterior predictive checks come here, and through torch 2.11 mps has no Poisson sampler.
+        on_host = rates.is_mps and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::poisson", "MPS")
+        return torch.poisson(rates.cpu() if on_host else rates).to(rates.device)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return mps_ops.negative_binomial_log_prob(value, self.mean, self._parameters()[1])

@@ -7,14 +7,23 @@ from typing import Any
 import pyro
 import torch
 from lightning.pytorch.callbacks import Callback
-from torch import Tensor
 
 
-def _state(module: Any) -> list[Tensor]:
-    return [
-        *module.parameters(),
-        *(buffer for buffer in module.guide.buffers() if buffer.is_floating_point()),
-    ]
+class _Snapshot:
+    """All that training changes, copied in one launch."""
+
+    @torch.no_grad()
+    def __init__(self, module: Any) -> None:
+        stored = (parameter for _, parameter in pyro.get_param_store().named_parameters())
+        buffers = (buffer for buffer in module.guide.buffers() if buffer.is_floating_point())
+        self._tensors = list({id(tensor): tensor for tensor in (*module.parameters(), *stored, *buffers)}.values())
+        self.values = torch.cat([tensor.reshape(-1) for tensor in self._tensors])
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, values in zip(self._tensors, self.values.split([t.numel() for t in self._tensors]), strict=True):
+            tensor.copy_(values.view_as(tensor))
+            tensor.grad = None
 
 
 class DivergenceGuard(Callback):
@@ -27,29 +36,19 @@ class DivergenceGuard(Callback):
     def __init__(self) -> None:
         self.failed_epoch: int | None = None
         self.cleanup = contextlib.ExitStack()
-        self._tensors: list[Tensor] = []
-        self._before_step: Tensor | None = None
-        self._good: Tensor | None = None
+        self._before_step: _Snapshot | None = None
+        self._good: _Snapshot | None = None
 
-    @torch.no_grad()
-    def _snapshot(self) -> Tensor:
-        return torch.cat([tensor.reshape(-1) for tensor in self._tensors])
-
-    @torch.no_grad()
     def _fail(self, trainer: Any) -> None:
         if self.failed_epoch is None:
             self.failed_epoch = trainer.current_epoch
         trainer.should_stop = True
-        if (kept := self._before_step if self._good is None else self._good) is not None:
-            for tensor, values in zip(self._tensors, kept.split([t.numel() for t in self._tensors]), strict=True):
-                tensor.copy_(values.view_as(tensor))
-                tensor.grad = None
+        if kept := self._good or self._before_step:
+            kept.restore()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: object) -> None:
-        # The guide creates its parameters when it first runs.
-        self._tensors = self._tensors or _state(pl_module.module)
-        if self.failed_epoch is None and self._tensors:
-            self._before_step = self._snapshot()
+        if self.failed_epoch is None:
+            self._before_step = _Snapshot(pl_module.module)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: object) -> None:
         if self.failed_epoch is not None or not math.isfinite(outputs["loss"]):
@@ -61,7 +60,7 @@ class DivergenceGuard(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """No loss follows the last update, so the parameters themselves are checked."""
-        if self._tensors and not self._snapshot().isfinite().all():
+        if not _Snapshot(pl_module.module).values.isfinite().all():
             self._fail(trainer)
 
     def raise_if_failed(self) -> None:

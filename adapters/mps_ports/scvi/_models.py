@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
@@ -38,6 +40,16 @@ def _training(upstream: Method) -> Method:
     @functools.wraps(upstream)
     def train(self: "_Port", *args: Any, **kwargs: Any) -> Any:
         options, guard = with_accelerator(_named(upstream, self, args, kwargs)), DivergenceGuard()
+        if (
+            (options.get("train_size") or 1) < 1
+            and self.module.list_obs_plate_vars["sites"]
+            and not self.module.is_amortised
+        ):
+            warnings.warn(
+                "With train_size below 1, held-out locations get no parameters, so this model cannot be exported "
+                "or trained in minibatches. Use train_size=1, or amortised=True.",
+                stacklevel=2,
+            )
         options["callbacks"] = [*(options.get("callbacks") or ()), guard]
         with self._scope, guard.cleanup, without_mps_warning():
             result = upstream(self, **options)
@@ -65,8 +77,31 @@ def _saving(upstream: Method) -> Method:
             raise ValueError(f"{folder} already exists. Choose another folder, or pass overwrite=True.")
         with self._scope, staged(folder) as scratch:
             upstream(self, **options | {"dir_path": str(scratch), "overwrite": True})
+            # Writing a backed AnnData points it at the new file, which is about to move.
+            moving = self.adata.isbacked and self.adata.filename.parent.samefile(scratch)
+        if moving:
+            self.adata.file.open(Path(folder) / self.adata.filename.name, "r+")
 
     return save
+
+
+class _WhileLoading:
+    """To create the guide's parameters, scvi-tools runs it on two rows or, before 1.5, trains for a step."""
+
+    module: Any
+    adata: AnnData
+
+    def _make_data_loader(self, adata: AnnData, **_: Any) -> Any:
+        # Initial values for all locations fit only a batch of all locations.
+        whole = any(
+            np.shape(values)[:1] == (adata.n_obs,) for values in getattr(self.module.model, "np_init_vals", {}).values()
+        )
+        return super()._make_data_loader(adata, batch_size=adata.n_obs if whole else 2)  # type: ignore[misc]
+
+    @torch.no_grad()
+    def train(self, **_: Any) -> None:
+        args, kwargs = self.module._get_fn_args_from_batch(next(iter(self._make_data_loader(self.adata))))
+        self.module.guide(*args, **kwargs)
 
 
 def _loading(bound: Any) -> Any:
@@ -76,7 +111,7 @@ def _loading(bound: Any) -> Any:
     def load(cls: Any, *args: Any, **kwargs: Any) -> Any:
         options = with_accelerator(_named(upstream, cls, args, kwargs))
         # scvi-tools loads a file only into a class with the name under which it was saved.
-        namesake = type(cls)(bound.__self__.__name__, (cls,), {})
+        namesake = type(cls)(bound.__self__.__name__, (_WhileLoading, cls), {})
         _share_setups(namesake, cls)
         with without_mps_warning():
             target = parse_device_args(options["accelerator"], options.get("device", "auto"), "torch", True)[2]
@@ -102,6 +137,7 @@ class _Port:
 
     _upstream: Any
     _scope: ParameterScope
+    adata: AnnData
     module: Any
     init_params_: dict[str, Any]
 
@@ -140,11 +176,6 @@ class _Port:
     @property
     def device(self) -> torch.device:
         return next(self.module.buffers()).device
-
-    def to_device(self, device: str | int | torch.device) -> None:
-        self._upstream.to_device(self, device)
-        for parameter in self._scope.state["params"].values():
-            parameter.data = parameter.data.to(device)
 
 
 class Cell2locationMPS(_Port, Cell2location):

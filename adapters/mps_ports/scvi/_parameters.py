@@ -28,13 +28,29 @@ class ParameterScope:
         if self._depth == 0:
             self.state, self._outer = _swap_store(self._outer), None
 
-    def _enter_hook(self, *_: object) -> None:
-        self.__enter__()
-
     def cover(self, module: torch.nn.Module) -> None:
         """Enter this scope for every call of ``module``, whoever makes it."""
-        module.register_forward_pre_hook(self._enter_hook)
-        module.register_forward_hook(self.__exit__, always_call=True)
+        module.forward = _ScopedForward(self, module)
+
+
+class _ScopedForward:
+    """Unlike a pair of hooks, this also leaves the scope on Ctrl-C."""
+
+    def __init__(self, scope: ParameterScope, module: torch.nn.Module) -> None:
+        self._scope, self._module = scope, module
+
+    @property
+    def __wrapped__(self) -> Any:
+        return type(self._module).forward.__get__(self._module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope:
+            # A model's bare pyro.param lives only in the store, where moving the module does not reach it.
+            device = next((value.device for value in args if isinstance(value, torch.Tensor)), None)
+            for _, parameter in pyro.get_param_store().named_parameters():
+                if device is not None and parameter.device != device and not isinstance(parameter, torch.nn.Parameter):
+                    parameter.data, parameter.grad = parameter.data.to(device), None
+            return self.__wrapped__(*args, **kwargs)
 
 
 def _swap_store(state: Any) -> Any:

@@ -18,13 +18,20 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 import mps_ops
+from mps_ops.matmul import UNSAFE_LENGTH
 
+from .._products import SplitProducts
 from ._distributions import NegativeBinomial, SafeDistributions
-from ._products import safe_products
 
 logger = logging.getLogger(__name__)
 
 Sites = dict[str, Tensor]
+
+
+def safe_products(counts: object) -> contextlib.AbstractContextManager[Any]:
+    # The margin is for the encoder, whose input has columns for batches and gene clusters too.
+    exposed = isinstance(counts, Tensor) and counts.is_mps and max(counts.shape) + 4096 >= UNSAFE_LENGTH
+    return SplitProducts() if exposed else contextlib.nullcontext()
 
 
 def _one_hot(index: Tensor, size: int, like: Tensor) -> Tensor:
@@ -37,6 +44,14 @@ class _SafeModel(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with SafeDistributions(), safe_products(args[0] if args else None):
             return super().forward(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Pickle cannot find a class that was made at run time."""
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+
+def _blank(model_class: type) -> object:
+    return object.__new__(ported(model_class))
 
 
 class _FusedModel(torch.nn.Module):

@@ -88,7 +88,7 @@ def check_signatures(signatures: object, genes: pd.Index) -> None:
 def _remedy(signatures: pd.DataFrame, genes: pd.Index) -> str:
     shared = genes.intersection(signatures.index)
     if len(shared) == len(genes) == len(signatures):
-        return "Their order differs: pass cell_state_df.loc[adata.var_names]."
+        return "Their order differs: pass cell_state_df.loc[adata.var_names] or, to load a model, adata in its order."
     if len(shared):
         return (
             f"They share {len(shared)} of {len(signatures)} and {len(genes)} genes. With "

@@ -76,19 +76,18 @@ def _check_column(adata: AnnData, column: str | None, option: str) -> None:
 
 def _prepare_slide(spatial: AnnData, sample_key: str | None) -> str:
     """Returns the column that names each location's slide."""
-    coordinates = spatial.obsm.get("spatial")
-    if coordinates is None or not np.isfinite(coordinates := np.asarray(coordinates, "float64")[:, :2]).all():
-        raise ValueError("--spatial: obsm['spatial'] must hold the coordinates of every location.")
+    coordinates = np.asarray(spatial.obsm.get("spatial", ()), "float64")
+    if coordinates.ndim != 2 or coordinates.shape[1] < 2 or not np.isfinite(coordinates).all():
+        raise ValueError("--spatial: obsm['spatial'] must hold the x and y of every location.")
     if sample_key is None and "sample" not in spatial.obs:
         spatial.obs["sample"] = next(iter(spatial.uns.get("spatial", ())), "slide")
     _check_column(spatial, sample_key or "sample", "--sample-key")
     return sample_key or "sample"
 
 
-def _without_mitochondrial_genes(spatial: AnnData) -> AnnData:
-    """They reflect how the cells were prepared rather than how many there are."""
-    symbols = (spatial.var[column] for column in ("SYMBOL", "feature_name") if column in spatial.var)
-    return spatial[:, ~np.asarray(next(symbols, spatial.var_names).astype(str).str.upper().str.startswith("MT-"))]
+def _mitochondrial(adata: AnnData) -> pd.Index:
+    symbols = next((adata.var[column] for column in ("SYMBOL", "feature_name") if column in adata.var), adata.var_names)
+    return adata.var_names[np.asarray(symbols.astype(str).str.upper().str.startswith("MT-"), bool)]
 
 
 def _name_genes_alike(spatial: AnnData, reference: AnnData) -> list[AnnData]:
@@ -149,6 +148,8 @@ def load(spatial_path: Path | None, reference_path: Path | None, columns: Column
         adata.obs_names_make_unique()
     # h5ad cannot store a column whose name has a slash, and each cell type becomes a column.
     reference.obs[columns.labels] = reference.obs[columns.labels].astype(str).str.replace("/", "_").astype("category")
-    spatial, reference = _name_genes_alike(_without_mitochondrial_genes(spatial), reference)
+    spatial, reference = _name_genes_alike(spatial, reference)
+    # These reflect how the cells were prepared rather than how many there are. Either file may have the symbols.
+    spatial = spatial[:, ~spatial.var_names.isin(_mitochondrial(spatial).union(_mitochondrial(reference)))]
     shared_genes(spatial.var_names, reference.var_names)
     return Inputs(spatial, reference, columns)

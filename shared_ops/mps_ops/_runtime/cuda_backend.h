@@ -50,6 +50,18 @@ template <class T, class Fold> inline T reduce(T value, Fold fold, int) {
   for (int distance = 16; distance; distance /= 2) value = fold(value, __shfl_xor_sync(~0u, value, distance));
   return value;
 }
+inline float reduce(float value, simd_min_fold, int line) { return reduce(value, [](float a, float b) { return fminf(a, b); }, line); }
+inline float reduce(float value, simd_max_fold, int line) { return reduce(value, [](float a, float b) { return fmaxf(a, b); }, line); }
+
+// From Ampere on, as on Apple's GPUs, one instruction reduces integers.
+#if __CUDA_ARCH__ >= 800
+#define METAL_REDUCE_IN_HARDWARE(T, name, intrinsic) \
+  inline T reduce(T value, name, int) { return intrinsic(~0u, value); }
+METAL_REDUCE_IN_HARDWARE(int, simd_min_fold, __reduce_min_sync)
+METAL_REDUCE_IN_HARDWARE(int, simd_max_fold, __reduce_max_sync)
+METAL_REDUCE_IN_HARDWARE(uint, simd_min_fold, __reduce_min_sync)
+METAL_REDUCE_IN_HARDWARE(uint, simd_max_fold, __reduce_max_sync)
+#endif
 
 template <class T> inline T sum_before(T value, int) {
   for (uint distance = 1; distance < 32; distance *= 2) {

@@ -39,6 +39,8 @@ class KernelGate:
             except Exception as error:
                 return f"failed to compile or run ({type(error).__name__}: {error})"
         for got, want in zip(actual, expected, strict=True):
+            if got.shape != want.shape:
+                return f"disagrees with the plain version (shape {tuple(got.shape)} for {tuple(want.shape)})"
             close = got.isclose(want, self._tolerance, self._tolerance * self._floor, equal_nan=True)
             if not close.all():
                 return f"disagrees with the plain version ({got[~close][0]:.7g} for {want[~close][0]:.7g})"

@@ -1,6 +1,5 @@
 """Keep the matrix products in upstream's code clear of the M1 and M2 bug."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,16 +9,21 @@ from torch.overrides import TorchFunctionMode
 
 from mps_ops.matmul import UNSAFE_LENGTH, matmul
 
-# The encoder's input has a column for each batch and gene cluster besides those for genes.
-_MARGIN = 4096
 
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if (
+        weight.dim() != 2
+        or not input.is_mps
+        or max(input.numel() // max(1, input.shape[-1]), *weight.shape) < UNSAFE_LENGTH
+    ):
+        return torch.nn.functional.linear(input, weight, bias)
     product = matmul(input, weight.T)
     return product if bias is None else product + bias
 
 
-class _SplitProducts(TorchFunctionMode):
+class SplitProducts(TorchFunctionMode):
+    """Watching every torch call is slow, so enter this only around code that can meet the bug."""
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -30,11 +34,5 @@ class _SplitProducts(TorchFunctionMode):
         if func in (torch.matmul, Tensor.matmul, Tensor.__matmul__) and not kwargs and args[1].dim() == 2:
             func = matmul
         elif func is torch.nn.functional.linear:
-            func = _linear
+            func = linear
         return func(*args, **(kwargs or {}))
-
-
-def safe_products(counts: object) -> contextlib.AbstractContextManager[Any]:
-    """Watching every torch call is slow, so it is done only for this many locations or genes."""
-    exposed = isinstance(counts, Tensor) and counts.is_mps and max(counts.shape) + _MARGIN >= UNSAFE_LENGTH
-    return _SplitProducts() if exposed else contextlib.nullcontext()

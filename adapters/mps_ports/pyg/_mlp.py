@@ -1,0 +1,85 @@
+"""Run a convolution's MLP over padded edges."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch_geometric.nn as geometric
+from torch import Tensor, nn
+
+from mps_ops._padded_edges import Norm, PaddedEdges, layer, statistics
+
+Step = Callable[[Tensor], Tensor]
+
+LINEAR = (nn.Linear, geometric.Linear)
+# These treat each row by itself, so padding rows do them no harm.
+_ROW_WISE = (nn.Dropout, nn.ELU, nn.GELU, nn.LayerNorm, nn.LeakyReLU, nn.PReLU, nn.Sigmoid, nn.SiLU, nn.Tanh)
+
+
+class Unsupported(Exception):
+    """The message says why the fast path cannot serve this convolution."""
+
+
+def _of_mlp(mlp: Any) -> Iterator[Step]:
+    for position, linear in enumerate(mlp.lins):
+        yield from steps_of(linear)
+        if position < len(mlp.norms):
+            pair = mlp.norms[position], mlp.act
+            for module in reversed(pair) if mlp.act_first else pair:
+                yield from steps_of(module)
+        if mlp.training and mlp.dropout[position] > 0:
+            yield functools.partial(nn.functional.dropout, p=mlp.dropout[position])
+
+
+def steps_of(module: Any) -> Iterator[Step]:
+    """The layers of ``module``, in the order in which it calls them."""
+    kind = type(module)
+    if module is None:
+        return
+    if isinstance(module, nn.Module) and (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    ):
+        raise Unsupported(f"its {kind.__name__} has hooks")
+    if kind is geometric.MLP:
+        yield from _of_mlp(module)
+    elif kind is nn.Sequential:
+        for child in module:
+            yield from steps_of(child)
+    elif kind is geometric.BatchNorm:
+        yield from steps_of(module.module)
+    elif kind in (*LINEAR, nn.BatchNorm1d, nn.ReLU, *_ROW_WISE):
+        yield module
+    elif kind is not nn.Identity:
+        raise Unsupported(f"its local_nn holds a {kind.__name__}")
+
+
+@torch.no_grad()
+def _normalisation(module: Any, x: Tensor, edges: PaddedEdges) -> Norm:
+    """What BatchNorm1d would apply to the real rows. It updates the running statistics as that does."""
+    of_batch = module.training or module.running_mean is None
+    mean, variance = statistics(x, edges) if of_batch else (module.running_mean.clone(), module.running_var)
+    if module.training and module.track_running_stats:
+        seen, rows = module.num_batches_tracked.add_(1), edges.real.to(x.dtype)
+        momentum = seen.to(x.dtype).reciprocal() if module.momentum is None else module.momentum
+        module.running_mean.lerp_(mean, momentum)
+        module.running_var.lerp_(variance * (rows / (rows - 1)), momentum)
+    return Norm(mean, (variance + module.eps).rsqrt_(), of_batch, module.weight, module.bias)
+
+
+def run(steps: list[Step], x: Tensor, edges: PaddedEdges) -> Tensor:
+    """Each run of BatchNorm, ReLU and Linear becomes one fused layer."""
+    remaining: list[Any] = steps[::-1]
+
+    def take(*kinds: type) -> Any:
+        return remaining.pop() if remaining and type(remaining[-1]) in kinds else None
+
+    while remaining:
+        batch_norm, relu, linear = take(nn.BatchNorm1d), take(nn.ReLU), take(*LINEAR)
+        if batch_norm is relu is linear is None:
+            x = remaining.pop()(x)
+        else:
+            norm = None if batch_norm is None else _normalisation(batch_norm, x, edges)
+            weight, bias = (None, None) if linear is None else (linear.weight, linear.bias)
+            x = layer(x, edges, norm, relu is not None, weight, bias)
+    return x

@@ -1,0 +1,108 @@
+"""What ``patch("pyg")`` changes."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch_geometric.nn as geometric
+import torch_geometric.typing as flags
+from torch import Tensor
+
+import mps_ops
+
+from .._changes import Change, Rebind, Replace
+from .._products import SplitProducts, linear
+from . import _functions
+from ._conv import convolve, stock_forward
+from ._operators import OPERATORS, Operators, checked_offsets
+from ._workers import InSpawnedProcesses
+
+Function = Callable[..., Any]
+
+# Each function, and the operator that it needs.
+_FUNCTIONS = {name: name for name in OPERATORS} | {
+    "knn_graph": "knn",
+    "radius_graph": "radius",
+    "knn_interpolate": "knn",
+}
+_SEARCHING = {"edge_conv": "DynamicEdgeConv", "gravnet_conv": "GravNetConv", "x_conv": "XConv"}
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"torch_geometric.nn.{name}")
+
+
+def _function(name: str, stock: Any) -> Function:
+    """Ours, except on the devices of an installed pyg-lib or, before PyG 2.8, torch-cluster."""
+    ours = getattr(_functions, name)
+    flag = f"WITH_{_FUNCTIONS[name].upper()}"
+    extension = getattr(flags, flag) if hasattr(flags, flag) else flags.WITH_TORCH_CLUSTER
+
+    @functools.wraps(stock or ours)
+    def choose(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (stock if extension and not x.is_mps else ours)(x, *args, **kwargs)
+
+    return choose
+
+
+def _with_safe_products(stock: Function) -> Function:
+    @functools.wraps(stock)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not any(parameter.is_mps for parameter in self.parameters()):
+            return stock(self, *args, **kwargs)
+        with SplitProducts():
+            return stock(self, *args, **kwargs)
+
+    return forward
+
+
+def _linear_forward(self: Any, x: Tensor) -> Tensor:
+    return linear(x, self.weight, self.bias)
+
+
+@functools.wraps(stock_forward)
+def _point_net_forward(self: Any, x: Any, pos: Any, edge_index: Any) -> Tensor:
+    on_cpu = (pos if isinstance(pos, Tensor) else pos[0]).is_cpu
+    return (stock_forward if on_cpu else convolve)(self, x, pos, edge_index)
+
+
+def _with_segment_max(stock: Function) -> Function:
+    """On ``mps``, torch's scattered maximum can hang on NaN."""
+
+    @functools.wraps(stock)
+    def scatter(src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum") -> Tensor:
+        by_row = index.dim() == 1 and dim in (0, -src.dim()) and index.numel() > 0
+        if not (src.is_mps and src.is_floating_point() and reduce in ("max", "amax") and by_row):
+            return stock(src, index, dim, dim_size, reduce)
+        return mps_ops.segment_max(src, index, int(index.int().max()) + 1 if dim_size is None else dim_size)
+
+    return scatter
+
+
+def _searching_convolutions() -> Iterator[Change]:
+    for module_name, class_name in _SEARCHING.items():
+        module = _module(f"conv.{module_name}")
+        cls = getattr(module, class_name)
+        yield Replace(cls, "forward", _with_safe_products(cls.forward))
+        # PyG 2.8 passes offsets to an operator. Earlier releases bind a function of torch-cluster, or None.
+        if hasattr(module, "index2ptr"):
+            yield Replace(module, "index2ptr", checked_offsets)
+        else:
+            name = "knn_graph" if class_name == "XConv" else "knn"
+            yield Replace(module, name, _function(name, getattr(module, name, None)))
+
+
+def table() -> list[Change]:
+    functions = {name: getattr(geometric, name) for name in _FUNCTIONS}
+    return [
+        Operators(),
+        *(Replace(flags, flag, True) for name in OPERATORS if hasattr(flags, flag := f"WITH_{name.upper()}")),
+        *(Rebind(stock, _function(name, stock)) for name, stock in functions.items()),
+        *_searching_convolutions(),
+        Replace(geometric.PointNetConv, "forward", _point_net_forward),
+        Replace(geometric.Linear, "forward", _linear_forward),
+        *(Replace(m, "scatter", _with_segment_max(m.scatter)) for m in map(_module, ("pool.glob", "aggr.base"))),
+        InSpawnedProcesses(),
+    ]

@@ -1,0 +1,140 @@
+"""Point-cloud ops beside their peers, and a training step of the classification example.
+
+Usage: python benchmarks/bench_pointnet.py SHAPES.npz SCAN.npz
+
+Each file holds ``pos``: at least 32 shapes of 1,024 points within (−1, 1), and one large scan in metres.
+The peers are whichever of mps-pointops, torch-cluster and torch-fps are installed.
+"""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import PointNetConv
+
+import _pointops
+import mps_ports.pyg
+from _timing import hardware, kernel_milliseconds, milliseconds, verdict
+from mps_ports._device import default_device
+from mps_recipes.pointnet.networks import Classifier, Level
+
+Work = Callable[[], Any]
+
+
+def optional(name: str) -> Any:
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def compare(title: str, contenders: dict[str, Work], device: torch.device, targets: dict[str, float]) -> list[bool]:
+    """The first contender is ours. Every other must be slower by the clock, by its target or at all."""
+    print(f"\n{title}\n{'':15}{'ms':>9}{'GPU ms':>9}  same result")
+    times, ours = {}, next(iter(contenders.values()))()
+    for name, work in contenders.items():
+        result = work().flatten()
+        same = (result == ours.flatten()).float().mean() if result.numel() == ours.numel() else 0
+        times[name] = milliseconds(work, device, calls=5, rounds=5)
+        on_gpu = f"{kernel_milliseconds(work):9.3f}" if device.type == "cuda" else ""
+        print(f"{name:15}{times[name]:9.3f}{on_gpu:9}  {same:.2%}")
+    own = times.pop("mps-ports")
+    return [verdict(f"  Times faster than {name}", time / own, targets.get(name, 1)) for name, time in times.items()]
+
+
+def searches(shapes: Tensor, scan: Tensor, device: torch.device) -> list[bool]:
+    peers = {"mps-ports": mps_ports.pyg, "mps-pointops": _pointops.load(device)}
+    if device.type == "cuda":
+        peers["torch-cluster"] = optional("torch_cluster")
+    dense_fps = optional("torch_fps")
+
+    def calls(function: str, *args: Any, **kwargs: Any) -> dict[str, Work]:
+        return {name: functools.partial(getattr(p, function), *args, **kwargs) for name, p in peers.items() if p}
+
+    met, x = [], shapes.flatten(0, 1)
+    batch = torch.arange(len(shapes), device=device).repeat_interleave(shapes.shape[1])
+    for title, dense, clouds, samples, target in (
+        ("fps, 32 x 1,024 points, ratio 0.5", shapes, batch, 512, 1.5),
+        (f"fps, 1,024 of {len(scan):,} points", scan.unsqueeze(0), None, 1024, 3),
+    ):
+        contenders = calls("fps", dense.flatten(0, 1), clouds, (samples - 0.01) / dense.shape[1], False)
+        if dense_fps:
+            mask = torch.ones(dense.shape[:2], dtype=torch.bool, device=device)
+            offsets = torch.arange(len(dense), device=device).unsqueeze(1) * dense.shape[1]
+            sample = functools.partial(dense_fps.farthest_point_sampling, dense, mask, samples, random_start=False)
+            contenders["torch-fps"] = functools.partial(lambda sample, offsets: sample() + offsets, sample, offsets)
+        met += compare(title, contenders, device, {"mps-pointops": target})
+
+    chosen = mps_ports.pyg.fps(x, batch, 0.5, False)
+    y, batch_y = x[chosen], batch[chosen]
+    for title, contenders in {
+        "radius 0.2, at most 64, 32 x 512 in 1,024": calls("radius", x, y, 0.2, batch, batch_y, 64),
+        "knn, k = 16, 32 x 512 in 1,024": calls("knn", x, y, 16, batch, batch_y),
+        "radius 0.05, at most 64, the scan in itself": calls("radius", scan, scan, 0.05, None, None, 64),
+        "knn, k = 16, the scan in itself": calls("knn", scan, scan, 16),
+    }.items():
+        met += compare(title, contenders, device, {})
+    return met
+
+
+def training(shapes: Tensor, device: torch.device) -> list[bool]:
+    batch = Batch.from_data_list([Data(pos=pos, y=torch.tensor([i % 10])) for i, pos in enumerate(shapes.cpu())])
+    batch, times, peaks = batch.to(device), [], []
+    print(f"\nA training step, with the same search\n{'':15}{'ms':>9}{'GPU ms':>9}{'peak MB':>9}")
+    for conv in (mps_ports.pyg.PointNetConvMPS, PointNetConv):
+        model = Classifier(10, conv).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
+
+        def step(model: Classifier = model, optimizer: torch.optim.Adam = optimizer) -> None:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(batch), batch.y).backward()
+            optimizer.step()
+
+        getattr(torch, device.type).empty_cache()
+        times.append(milliseconds(step, device, calls=10, rounds=5))
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        on_gpu = f"{kernel_milliseconds(step):9.2f}" if device.type == "cuda" else ""
+        peaks.append(
+            torch.cuda.max_memory_allocated() if device.type == "cuda" else torch.mps.driver_allocated_memory()
+        )
+        print(f"{conv.__name__:15}{times[-1]:9.2f}{on_gpu:9}{peaks[-1] / 1e6:9.0f}")
+    faster = verdict("  Times faster", times[1] / times[0], 1.5)
+    return [faster, verdict("  Share of memory saved", 1 - peaks[0] / peaks[1], 0.4)]
+
+
+def on_the_cpu(shapes: Tensor) -> list[bool]:
+    batch, cpu = Batch.from_data_list([Data(pos=pos) for pos in shapes.cpu()]), torch.device("cpu")
+    model = Classifier(10, PointNetConv)
+    step = milliseconds(lambda: model(batch).sum().backward(), cpu, calls=1, rounds=1)
+    for level in (model.encoder.fine, model.encoder.coarse):
+        level.conv.forward = lambda x, pos, edges: pos[1]
+    given = Level(None, batch.pos, batch.batch)
+    search = milliseconds(lambda: model.encoder.coarse(model.encoder.fine(given)), cpu, calls=1, rounds=1)
+    print(
+        f"\nOn {torch.get_num_threads()} CPU threads, fps and radius take {search:.0f} ms of a {step:.0f} ms step"
+    )
+    return [verdict("  Share of the step outside fps and radius", 1 - search / step, 0.85)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes")
+    parser.add_argument("scan")
+    options, device = parser.parse_args(), default_device()
+    torch.manual_seed(0)
+    shapes, scan = (torch.tensor(np.load(path)["pos"], device=device) for path in (options.shapes, options.scan))
+    shapes = shapes[torch.randperm(len(shapes))[:32], :1024].contiguous()
+    print(hardware(device))
+    met = [] if device.type == "cpu" else searches(shapes, scan, device) + training(shapes, device)
+    torch.set_num_threads(min(2, torch.get_num_threads()))
+    sys.exit(not all(met + on_the_cpu(shapes)))
+
+
+if __name__ == "__main__":
+    main()

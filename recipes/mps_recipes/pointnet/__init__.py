@@ -1,0 +1,1 @@
+"""PyG's two PointNet++ examples: classify shapes, and segment them into parts."""

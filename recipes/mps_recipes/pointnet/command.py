@@ -1,0 +1,58 @@
+"""The options of ``mps-recipes pointnet-classification`` and ``pointnet-segmentation``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mps_ports._extras import require
+
+from .._options import Device, Out, Quick, Seed
+
+BatchSize = Annotated[int | None, Option(min=2, help="Shapes in a batch.", show_default="the example's")]
+Epochs = Annotated[int | None, Option(min=1, help="Passes over the training set.", show_default="the example's")]
+
+
+def pointnet_classification(
+    quick: Quick = False,
+    device: Device = None,
+    out: Out = None,
+    seed: Seed = 0,
+    data: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="A folder of meshes or clouds for each class.")
+    ] = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    points: Annotated[int | None, Option(min=16, help="Points sampled from each shape.", show_default="1024")] = None,
+) -> None:
+    """Classify shapes with PointNet++, by default those of ModelNet10."""
+    require("pyg", "torch_geometric", "torchmetrics", "trimesh")
+    from .._run import Run
+    from . import classification
+
+    run = Run("pointnet-classification", quick=quick, device=device, out=out, seed=seed)
+    defaults = classification.QUICK if quick else classification.EXAMPLE
+    classification.main(run, data, defaults.but(epochs=epochs, batch_size=batch_size, points=points))
+
+
+def pointnet_segmentation(
+    quick: Quick = False,
+    device: Device = None,
+    out: Out = None,
+    seed: Seed = 0,
+    data: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, help="ShapeNet's part benchmark, or a folder laid out like it."),
+    ] = None,
+    category: Annotated[str, Option(help="A category of ShapeNet, or a folder's name in --data.")] = "Airplane",
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+) -> None:
+    """Segment shapes into parts with PointNet++, by default ShapeNet's airplanes."""
+    require("pyg", "torch_geometric", "torchmetrics", "trimesh")
+    from .._run import Run
+    from . import segmentation
+
+    run = Run("pointnet-segmentation", quick=quick, device=device, out=out, seed=seed)
+    defaults = segmentation.QUICK if quick else segmentation.EXAMPLE
+    segmentation.main(run, data, category, defaults.but(epochs=epochs, batch_size=batch_size))

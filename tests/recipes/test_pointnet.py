@@ -1,0 +1,119 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import trimesh
+from torch_geometric.nn import PointNetConv
+
+from mps_recipes.pointnet import classification, files, segmentation, shapes
+from mps_recipes.pointnet.networks import Classifier
+
+RESULTS = {"checkpoint.pt", "history.png", "metrics.json", "predictions.png"}
+
+
+def metrics(folder):
+    assert {path.name for path in Path(folder).iterdir()} == RESULTS
+    return json.loads((Path(folder) / "metrics.json").read_text())
+
+
+def write_shapes(root, folders=("",)):
+    """Two classes, in every kind of file."""
+    for name, mesh in (("ball", trimesh.creation.icosphere(1)), ("box", trimesh.creation.box())):
+        for folder in (root / name / part for part in folders):
+            folder.mkdir(parents=True)
+            for suffix in files.MESHES:
+                mesh.export(folder / f"mesh{suffix}")
+            (folder / "tight.off").write_text((folder / "mesh.off").read_text().replace("OFF\n", "OFF"))
+            points = mesh.sample(40) + 1e7
+            np.save(folder / "cloud.npy", points)
+            np.savetxt(folder / "cloud.xyz", points)
+            np.savetxt(folder / "cloud.csv", points, delimiter=",", header="\ufeffx,y,z", comments="", encoding="utf-8")
+            trimesh.PointCloud(points - 1e7).export(folder / "cloud.ply")
+            (folder / "._mesh.off").write_bytes(b"\0")
+
+
+def test_quick_classification(recipe, mps):
+    assert recipe("pointnet-classification", "--quick") is None
+    found = metrics("results/pointnet-classification-quick")
+    assert found["device"] == mps.type
+    assert found["accuracy"] >= 0.75 == 3 * found["majority_accuracy"]
+    checkpoint = torch.load("results/pointnet-classification-quick/checkpoint.pt")
+    assert checkpoint["labels"] == shapes.CLASSES
+    Classifier(4, PointNetConv).load_state_dict(checkpoint["model"])
+
+
+def test_real_furniture(recipe, real_data):
+    furniture = np.load(real_data / "furniture" / "furniture.npz")
+    for number, (points, label) in enumerate(zip(furniture["pos"], furniture["classes"][furniture["y"]], strict=True)):
+        Path("shapes", label).mkdir(parents=True, exist_ok=True)
+        np.save(f"shapes/{label}/{number}.npy", points)
+    options = ("--points", 128, "--epochs", 12, "--batch-size", 12, "--out", "out")
+    assert recipe("pointnet-classification", "--data", "shapes", *options) is None
+    found = metrics("out")
+    assert np.mean(found["history"]["held_out"][-3:]) > found["majority_accuracy"] + 0.2
+
+
+def test_quick_segmentation(recipe):
+    assert recipe("pointnet-segmentation", "--quick") is None
+    assert metrics("results/pointnet-segmentation-quick")["iou"] > 0.6
+
+
+def test_every_kind_of_file(tmp_path):
+    write_shapes(tmp_path)
+    classes, training, held_out = classification.read_folder(tmp_path)
+    assert (classes, len(training), len(held_out)) == (["ball", "box"], 16, 4)
+    for shape in training + held_out:
+        points = classification.sample(shape, 64).pos
+        assert points.shape == (64, 3)
+        assert 0.7 < points.abs().max() <= 1
+        assert len(points.unique(dim=0)) >= 40
+
+
+def test_modelnet_is_downloaded(recipe, served, monkeypatch, tmp_path):
+    folder, address = served
+    monkeypatch.setattr(classification, "MODELNET_URL", f"{address}/ModelNet10.zip")
+    assert "--data" in recipe("pointnet-classification")
+    write_shapes(tmp_path / "ModelNet10", ("train", "test"))
+    shutil.make_archive(folder / "ModelNet10", "zip", tmp_path, "ModelNet10")
+    assert recipe("pointnet-classification", "--epochs", 1, "--points", 16, "--batch-size", 19) is None
+    assert metrics("results/pointnet-classification")["classes"] == ["ball", "box"]
+
+
+def test_shapenet_is_downloaded(recipe, served, monkeypatch, tmp_path):
+    folder, address = served
+    monkeypatch.setattr(segmentation, "SHAPENET_URL", f"{address}/parts.zip")
+    root, rng = tmp_path / "parts", np.random.default_rng(0)
+    for name in ("04379243", "train_test_split"):
+        (root / name).mkdir(parents=True)
+    for size, split in enumerate(("train", "val", "test"), 60):
+        shape = shapes.generate("table", size, rng)
+        np.savetxt(root / f"04379243/{split}.txt", np.c_[shape.pos, shape.x, shape.y.clamp(max=1) + 47])
+        names = [f"shape_data/04379243/{split}", "shape_data/02691156/absent"]
+        (root / f"train_test_split/shuffled_{split}_file_list.json").write_text(json.dumps(names))
+    shutil.make_archive(folder / "parts", "zip", tmp_path, "parts")
+    assert recipe("pointnet-segmentation", "--category", "Table", "--epochs", 1) is None
+    assert metrics("results/pointnet-segmentation")["parts"] == ["47", "48"]
+    assert "ShapeNet has no Boat" in recipe("pointnet-segmentation", "--category", "Boat")
+    assert "0 training and 0 test shapes of Mug" in recipe("pointnet-segmentation", "--data", root, "--category", "Mug")
+    assert "not laid out like" in recipe("pointnet-segmentation", "--data", folder)
+
+
+def test_all_bad_files_are_named_before_training(recipe, tmp_path):
+    write_shapes(tmp_path / "shapes")
+    bad = {
+        "empty.xyz": "",
+        "nan.xyz": "0 0 nan\n1 1 1",
+        "flat.txt": "1 2\n3 4",
+        "broken.off": "OFF\n9 9 0\n1",
+        "text.npy": "x",
+    }
+    for name, text in bad.items():
+        Path("shapes/box", name).write_text(text)
+    message = recipe("pointnet-classification", "--data", "shapes")
+    assert "the 5 files" in message
+    assert all(name in message for name in bad)
+    assert "a folder for each" in recipe("pointnet-classification", "--data", "shapes/box")
+    Path("shapes/cone").mkdir()
+    assert "cone needs at least one shape" in recipe("pointnet-classification", "--data", "shapes")
