@@ -57,13 +57,16 @@ def main() -> None:
     }
     for name, likelihood in contenders.items():
         work = functools.partial(evaluate, likelihood, *arguments)
+        times[name] = {"by the clock": milliseconds(work, device)}
+    # The profiler slows all later launches, so it runs last.
+    for name, likelihood in contenders.items():
+        work = functools.partial(evaluate, likelihood, *arguments)
+        if device.type == "cuda":
+            times[name]["in GPU time"] = kernel_milliseconds(work)
         errors = [
             ((got.cpu().double() - want.cpu()) * scale).norm() / (want.cpu() * scale).norm()
             for got, want, scale in zip(work(), exact, (torch.ones(()), mean, dispersion), strict=True)
         ]
-        times[name] = {"by the clock": milliseconds(work, device)}
-        if device.type == "cuda":
-            times[name]["in GPU time"] = kernel_milliseconds(work)
         figures = "".join(f"{time:8.3f}" for time in times[name].values())
         print(f"{name:15}{figures:16}   " + ", ".join(f"{error:.1e}" for error in errors))
     met = [

@@ -27,6 +27,8 @@ from mps_ports._device import default_device
 from mps_recipes.pointnet.networks import Classifier, Level
 
 Work = Callable[[], Any]
+# The profiler slows all later launches, so it runs last.
+to_profile: dict[str, Work] = {}
 
 
 def optional(name: str) -> Any:
@@ -35,14 +37,14 @@ def optional(name: str) -> Any:
 
 def compare(title: str, contenders: dict[str, Work], device: torch.device, targets: dict[str, float]) -> list[bool]:
     """The first contender is ours. Every other must be slower by the clock, by its target or at all."""
-    print(f"\n{title}\n{'':15}{'ms':>9}{'GPU ms':>9}  same result")
+    print(f"\n{title}\n{'':15}{'ms':>9}  same result")
     times, ours = {}, next(iter(contenders.values()))()
     for name, work in contenders.items():
         result = work().flatten()
         same = (result == ours.flatten()).float().mean() if result.numel() == ours.numel() else 0
-        times[name] = milliseconds(work, device, calls=5, rounds=5)
-        on_gpu = f"{kernel_milliseconds(work):9.3f}" if device.type == "cuda" else ""
-        print(f"{name:15}{times[name]:9.3f}{on_gpu:9}  {same:.2%}")
+        times[name] = milliseconds(work, device, calls=3 if title.endswith(("points", "itself")) else 50, rounds=5)
+        to_profile[f"{title}: {name}"] = work
+        print(f"{name:15}{times[name]:9.3f}  {same:.2%}")
     own = times.pop("mps-ports")
     return [verdict(f"  Times faster than {name}", time / own, targets.get(name, 1)) for name, time in times.items()]
 
@@ -85,7 +87,7 @@ def searches(shapes: Tensor, scan: Tensor, device: torch.device) -> list[bool]:
 def training(shapes: Tensor, device: torch.device) -> list[bool]:
     batch = Batch.from_data_list([Data(pos=pos, y=torch.tensor([i % 10])) for i, pos in enumerate(shapes.cpu())])
     batch, times, peaks = batch.to(device), [], []
-    print(f"\nA training step, with the same search\n{'':15}{'ms':>9}{'GPU ms':>9}{'peak MB':>9}")
+    print(f"\nA training step, with the same search\n{'':15}{'ms':>9}{'peak MB':>9}")
     for conv in (mps_ports.pyg.PointNetConvMPS, PointNetConv):
         model = Classifier(10, conv).to(device)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
@@ -99,11 +101,12 @@ def training(shapes: Tensor, device: torch.device) -> list[bool]:
         times.append(milliseconds(step, device, calls=10, rounds=5))
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        on_gpu = f"{kernel_milliseconds(step):9.2f}" if device.type == "cuda" else ""
+            step()
+        to_profile[f"A training step: {conv.__name__}"] = step
         peaks.append(
             torch.cuda.max_memory_allocated() if device.type == "cuda" else torch.mps.driver_allocated_memory()
         )
-        print(f"{conv.__name__:15}{times[-1]:9.2f}{on_gpu:9}{peaks[-1] / 1e6:9.0f}")
+        print(f"{conv.__name__:15}{times[-1]:9.2f}{peaks[-1] / 1e6:9.0f}")
     faster = verdict("  Times faster", times[1] / times[0], 1.5)
     return [faster, verdict("  Share of memory saved", 1 - peaks[0] / peaks[1], 0.4)]
 
@@ -116,9 +119,7 @@ def on_the_cpu(shapes: Tensor) -> list[bool]:
         level.conv.forward = lambda x, pos, edges: pos[1]
     given = Level(None, batch.pos, batch.batch)
     search = milliseconds(lambda: model.encoder.coarse(model.encoder.fine(given)), cpu, calls=1, rounds=1)
-    print(
-        f"\nOn {torch.get_num_threads()} CPU threads, fps and radius take {search:.0f} ms of a {step:.0f} ms step"
-    )
+    print(f"\nOn {torch.get_num_threads()} CPU threads, fps and radius take {search:.0f} ms of a {step:.0f} ms step")
     return [verdict("  Share of the step outside fps and radius", 1 - search / step, 0.85)]
 
 
@@ -132,6 +133,10 @@ def main() -> None:
     shapes = shapes[torch.randperm(len(shapes))[:32], :1024].contiguous()
     print(hardware(device))
     met = [] if device.type == "cpu" else searches(shapes, scan, device) + training(shapes, device)
+    if device.type == "cuda":
+        print("\nGPU time in ms")
+        for name, work in to_profile.items():
+            print(f"{kernel_milliseconds(work, 2):9.3f}  {name}")
     torch.set_num_threads(min(2, torch.get_num_threads()))
     sys.exit(not all(met + on_the_cpu(shapes)))
 

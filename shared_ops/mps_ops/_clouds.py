@@ -39,7 +39,7 @@ class Clouds:
                     f"{op}: {names[0]} has {points.shape[0]} points, but {names[1]} has shape {tuple(batch.shape)}."
                 )
             batch = batch.long().contiguous()
-        points = points.detach()
+        points = points.detach() if points.requires_grad else points
         if points.dim() != 2:
             points = points.reshape(points.shape[0], points.shape[1:].numel())
         return cls((points if points.dtype == torch.float64 else points.float()).contiguous(), batch, op, names)
@@ -56,11 +56,9 @@ class Clouds:
         """For a kernel: the batch or a placeholder, and which of the two it is."""
         return (self.points.new_empty(1, dtype=torch.int64), 0) if self.batch is None else (self.batch, 1)
 
-    def launch_inspection(self, library: Library, faults: Tensor, starts: Tensor | None = None) -> None:
+    def launch_inspection(self, library: Library, report: Tensor, offset: int, most_starts: int = 0) -> None:
         batch, batched = self.batch_argument()
-        most = 0 if starts is None else starts.shape[0] - 1
-        starts = faults.view(torch.int32) if starts is None else starts
-        arguments = (self.points, batch, faults, starts, self.count, self.dim, batched, most)
+        arguments = self.points, batch, report, offset, self.count, self.dim, batched, most_starts
         library.launch("inspect_clouds", *arguments, threads=self.count)
 
     def raise_for(self, faults: Sequence[object]) -> None:

@@ -42,21 +42,23 @@ inline int box_key(Point a, device const float* box, uint stride, uint dim) {
 
 inline uint votes(bool vote) { return uint(simd_vote::vote_t(simd_ballot(vote))); }
 
-// Sets faults[0] if a coordinate is not finite, and faults[1] if the batch is unsorted or negative.
-// Appends the index at which each cloud but the first starts to `starts`, whose first element counts them.
-kernel void inspect_clouds(device const float* points, device const long* batch, device long* faults,
-                           device atomic_int* starts, constant long& count, constant long& dim,
-                           constant long& batched, constant long& most_starts, uint id [[thread_position_in_grid]]) {
+// From `offset` on, the report says whether a coordinate is not finite, and whether the batch is unsorted or
+// negative. With room for `most_starts`, it goes on to count the clouds after the first, and to list their starts.
+kernel void inspect_clouds(device const float* points, device const long* batch, device atomic_int* buffer,
+                           constant long& offset, constant long& count, constant long& dim, constant long& batched,
+                           constant long& most_starts, uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
+  device atomic_int* report = buffer + offset;
   // By the bits, because fast math would drop a test for NaN.
   for (uint axis = 0; axis < axes(dim); ++axis) {
-    if ((as_type<uint>(points[id * axes(dim) + axis]) & 0x7f800000u) == 0x7f800000u) faults[0] = 1;
+    const uint exponent = as_type<uint>(points[id * axes(dim) + axis]) & 0x7f800000u;
+    if (exponent == 0x7f800000u) atomic_store_explicit(report, 1, memory_order_relaxed);
   }
   if (!batched) return;
   const long previous = id ? batch[id - 1] : 0;
-  if (batch[id] < previous) faults[1] = 1;
+  if (batch[id] < previous) atomic_store_explicit(report + 1, 1, memory_order_relaxed);
   if (most_starts && id && batch[id] != previous) {
-    const int slot = atomic_fetch_add_explicit(starts, 1, memory_order_relaxed) + 1;
-    if (slot <= most_starts) atomic_store_explicit(starts + slot, int(id), memory_order_relaxed);
+    const int slot = atomic_fetch_add_explicit(report + 2, 1, memory_order_relaxed);
+    if (slot < most_starts) atomic_store_explicit(report + 3 + slot, int(id), memory_order_relaxed);
   }
 }

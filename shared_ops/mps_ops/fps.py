@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from array import array
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ._runtime.first_use import KernelGate
 _GENERAL, _THREE_D = libraries("fps.metal")
 # The most points that each kernel keeps in the registers of 256 threads.
 _IN_REGISTERS = {"fps_small": 1024, "fps_medium": 4096}
-_BLOCK, _MOST_STARTS = 128, 1023
+_BLOCK, _MOST_STARTS = 128, 509
 # Coordinates that one group may visit in a launch, and the groups that an M1 runs side by side.
 _WORK_PER_LAUNCH, _GROUPS_AT_ONCE = 2 * 10**8, 8
 
@@ -38,8 +39,9 @@ def _blocks(size: int) -> int:
 def _plan(starts: list[int], count: int, ratio: float) -> list[_Cloud]:
     sizes = [stop - start for start, stop in itertools.pairwise([*starts, count])]
     # In float32, as torch-cluster counts them.
-    products = torch.tensor(sizes, dtype=torch.float32, device="cpu") * ratio
-    samples = [min(max(math.ceil(product), 1), size) for product, size in zip(products.tolist(), sizes, strict=True)]
+    (ratio,) = array("f", [ratio])
+    products = array("f", [size * ratio for size in array("f", sizes)])
+    samples = [min(max(math.ceil(product), 1), size) for product, size in zip(products, sizes, strict=True)]
     first_samples, first_blocks = (itertools.accumulate(n, initial=0) for n in (samples, map(_blocks, sizes)))
     return list(map(_Cloud, starts, sizes, first_samples, samples, first_blocks, itertools.count()))
 
@@ -47,9 +49,9 @@ def _plan(starts: list[int], count: int, ratio: float) -> list[_Cloud]:
 def _starts(clouds: Clouds, kernel: bool) -> list[int]:
     """Check the values, and find where each cloud starts. With kernels the host waits once."""
     if kernel:
-        report = clouds.points.new_zeros(4 + 1 + _MOST_STARTS, dtype=torch.int32)
-        clouds.launch_inspection(_GENERAL, report[:4].view(torch.int64), report[4:])
-        not_finite, _, unsorted, _, found, *starts = report.tolist()
+        report = clouds.points.new_zeros(3 + _MOST_STARTS, dtype=torch.int32)
+        clouds.launch_inspection(_GENERAL, report, 0, _MOST_STARTS)
+        not_finite, unsorted, found, *starts = report.tolist()
         clouds.raise_for([not_finite, unsorted])
         if found <= _MOST_STARTS:
             return [0, *sorted(starts[:found])]
@@ -76,7 +78,7 @@ def _plain(points: Tensor, plan: list[_Cloud], random: Tensor, out: Tensor) -> N
 
 
 def _table(clouds: list[_Cloud], device: torch.device) -> Tensor:
-    return torch.tensor(clouds, dtype=torch.int32, device=device)
+    return torch.frombuffer(array("i", itertools.chain(*clouds)), dtype=torch.int32).to(device)
 
 
 def _in_registers(name: str, points: Tensor, clouds: list[_Cloud], random: Tensor, out: Tensor) -> None:
@@ -84,8 +86,8 @@ def _in_registers(name: str, points: Tensor, clouds: list[_Cloud], random: Tenso
     group = -(-size * 8 // _IN_REGISTERS[name]) * 32
     at_once = max(1, _WORK_PER_LAUNCH // (3 * size * samples)) * _GROUPS_AT_ONCE
     for start in range(0, len(clouds), at_once):
-        table = _table(clouds[start : start + at_once], points.device)
-        _THREE_D.launch(name, points, table, random, out, threads=table.shape[0] * group, group=group)
+        some = clouds[start : start + at_once]
+        _THREE_D.launch(name, points, _table(some, points.device), random, out, threads=len(some) * group, group=group)
 
 
 def _in_blocks(points: Tensor, plan: list[_Cloud], clouds: list[_Cloud], random: Tensor, out: Tensor) -> None:

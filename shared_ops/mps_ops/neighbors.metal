@@ -60,12 +60,12 @@ kernel void block_boxes(device const float* points, device float* boxes, constan
   }
 }
 
-// The first `most` points nearer than the radius. With no edges to write, it counts them into `ends`.
+// The first `most` points nearer than the radius. With no edges to write, it only counts them.
 kernel void radius_search(
     device const float* points, device const long* batch, device const float* boxes, device const float* queries,
-    device const long* query_batch, device long* ends, device long* out, constant long& count, constant long& dim,
-    constant long& batched, constant long& blocks, constant long& skip_self, constant long& most,
-    constant long& edges, constant long& begin, constant long& end, constant float& squared_radius,
+    device const long* query_batch, device int* counts, device const long* ends, device long* out,
+    constant long& count, constant long& dim, constant long& batched, constant long& blocks, constant long& skip_self,
+    constant long& most, constant long& edges, constant long& begin, constant long& end, constant float& squared_radius,
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
@@ -86,7 +86,7 @@ kernel void radius_search(
       found += popcount(hits);
     }
   }
-  if (!edges && lane == 0) ends[id] = long(min(found, wanted));
+  if (!edges && lane == 0) counts[id] = int(min(found, wanted));
 }
 
 struct Neighbor { int key; uint index; };
@@ -112,18 +112,18 @@ inline void rank_block(Search search, uint block, thread Ranking& ranking) {
   }
 }
 
-// The neighbours from number `known` on, up to 32 of them. With no edges to write, it counts all into `ends`.
+// The neighbours from number `known` on, up to 32 of them. With no edges to write, it only counts all.
 kernel void knn_search(
     device const float* points, device const long* batch, device const float* boxes, device const float* queries,
-    device const long* query_batch, device long* ends, device long* out, constant long& count, constant long& dim,
-    constant long& batched, constant long& blocks, constant long& skip_self, constant long& most,
-    constant long& edges, constant long& begin, constant long& end, constant long& known,
+    device const long* query_batch, device int* counts, device const long* ends, device long* out,
+    constant long& count, constant long& dim, constant long& batched, constant long& blocks, constant long& skip_self,
+    constant long& most, constant long& edges, constant long& begin, constant long& end, constant long& known,
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
   const Search search = prepare(points, batch, boxes, queries, query_batch, count, dim, batched, blocks, skip_self, id, lane);
   if (!edges) {
-    if (lane == 0) ends[id] = min(long(search.stop - search.first) - skip_self, long(most));
+    if (lane == 0) counts[id] = int(min(long(search.stop - search.first) - skip_self, long(most)));
     return;
   }
   const uint offset = (id ? uint(ends[id - 1]) : 0) + uint(known);

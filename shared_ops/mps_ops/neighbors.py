@@ -22,11 +22,13 @@ _WORK_PER_LAUNCH = 4 * 10**9
 def _with_kernels(x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool) -> Tensor:
     library = _THREE_D if x.dim == 3 else _GENERAL
     blocks = -(-x.count // 32) if x.count >= _FEWEST_FOR_BOXES else 0
-    boxes = x.points.new_empty(2 * x.dim, max(blocks, 1))
+    boxes = x.points.new_empty(2 * x.dim, blocks) if blocks else x.points
     if blocks:
         library.launch("block_boxes", x.points, boxes, x.count, x.dim, blocks, threads=blocks)
     batch, batched = x.batch_argument()
-    inputs = x.points, batch, boxes, y.points, y.batch_argument()[0]
+    # The faults follow the counts, so that one sum and one host wait bring both.
+    counts, work = batch.new_zeros(y.count + 4, dtype=torch.int32), max(x.count * x.dim, 256)
+    inputs = x.points, batch, boxes, y.points, y.batch_argument()[0], counts
     name = "knn_search" if squared_radius is None else "radius_search"
 
     def run(ends: Tensor, out: Tensor, edges: int, last: float, work: int) -> None:
@@ -36,12 +38,10 @@ def _with_kernels(x: Clouds, y: Clouds, most: int, squared_radius: float | None,
             sizes = x.count, x.dim, batched, blocks, int(skip_self), most, edges, begin, end
             library.launch(name, *inputs, ends, out, *sizes, last, threads=32 * (end - begin))
 
-    # The faults follow the counts, so that one sum and one host wait bring both.
-    counts, work = batch.new_zeros(y.count + 4), max(x.count * x.dim, 256)
-    x.launch_inspection(library, counts[-4:-2])
+    x.launch_inspection(library, counts, y.count)
     if y is not x:
-        y.launch_inspection(library, counts[-2:])
-    run(counts, counts, 0, squared_radius or 0, 256 if squared_radius is None else work)
+        y.launch_inspection(library, counts, y.count + 2)
+    run(batch, batch, 0, 0 if squared_radius is None else squared_radius, 256 if squared_radius is None else work)
     ends = counts.cumsum(0)
     report = ends[-5:].tolist()
     faults = [after - before for before, after in itertools.pairwise(report)]

@@ -32,7 +32,7 @@ def _forward(values: Tensor, index: Tensor, size: int, for_backward: bool, kerne
     """The maxima and, for the backward pass, which values reach them and how many do."""
     if not kernel:
         return _plain(values, index, size, for_backward)
-    keys, ties = index.new_zeros(2, size, values.shape[1])
+    keys, ties = index.new_zeros(2, size, values.shape[1]).unbind()
     out = values.new_empty(keys.shape)
     launch_strips(_LIBRARY, "segment_max_keys", values, index, keys, size, span=32)
     _LIBRARY.launch("segment_max_values", keys, out, out.numel(), threads=out.numel())
@@ -90,10 +90,11 @@ def segment_max(values: Tensor, index: Tensor, size: int) -> Tensor:
     if values.dim() == 0 or index.shape != values.shape[:1] or size < 0:
         shapes = f"values {tuple(values.shape)}, index {tuple(index.shape)} and size {size}"
         raise ValueError(f"segment_max needs one index per row and a size of 0 or more, but got {shapes}.")
-    matrix = values.reshape(values.shape[0], values.shape[1:].numel())
-    matrix = matrix if matrix.dtype == torch.float64 else matrix.float()
+    if values.dim() != 2 or values.dtype not in (torch.float32, torch.float64):
+        matrix = values.reshape(values.shape[0], values.shape[1:].numel())
+        out = segment_max(matrix.to(torch.promote_types(values.dtype, torch.float32)), index, size)
+        return out.view(size, *values.shape[1:]).to(values.dtype)
     index = index if index.dtype == torch.int32 else index.clamp(-1, size).int()
-    fits = fits_one_launch(max(size, matrix.shape[0]), matrix.shape[1])
-    kernel = matrix.dtype == torch.float32 and fits and _GATE.is_open(device)
-    out = _SegmentMax.apply(matrix, index, size, values.requires_grad and torch.is_grad_enabled(), kernel)
-    return out.view(size, *values.shape[1:]).to(values.dtype)
+    fits = fits_one_launch(max(size, values.shape[0]), values.shape[1])
+    kernel = values.dtype == torch.float32 and fits and _GATE.is_open(device)
+    return _SegmentMax.apply(values, index, size, values.requires_grad and torch.is_grad_enabled(), kernel)

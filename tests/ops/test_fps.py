@@ -39,8 +39,8 @@ def test_long_work_is_split_into_launches(simulate, monkeypatch):
 
 
 def test_more_clouds_than_one_report_holds(mps):
-    x, batch = clouds.make([2] * 1100)
-    assert fps(x.to(mps), batch.to(mps), 0.5, False).tolist() == list(range(0, 2200, 2))
+    x, batch = clouds.make([2] * 600)
+    assert fps(x.to(mps), batch.to(mps), 0.5, False).tolist() == list(range(0, 1200, 2))
 
 
 def test_the_count_is_rounded_up_in_float32(device):

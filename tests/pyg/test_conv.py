@@ -74,7 +74,7 @@ def test_equals_stock(device, case, features, monkeypatch):
 
 def test_counting_the_padding_would_fail_those_bounds(mps, monkeypatch):
     pad = _conv.pad_edges
-    monkeypatch.setattr(_conv, "pad_edges", lambda *args: (edges := pad(*args))._replace(real=edges.real + 1))
+    monkeypatch.setattr(_conv, "pad_edges", lambda *args: (edges := pad(*args))._replace(listed=edges.listed + 1))
     assert worst_error(FAST["the example's"](7), graph(), mps, torch.float32) > 1e-3
 
 

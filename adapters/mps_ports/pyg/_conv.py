@@ -60,7 +60,7 @@ def _aggregate(
     steps: list[Any], x: Tensor | None, source: Tensor, target: Tensor, edge_index: Tensor, loops: int
 ) -> Tensor:
     edges = pad_edges(edge_index, loops, source.shape[0], target.shape[0], source.dtype)
-    if source.is_cpu and edges.fault.isnan():
+    if source.is_cpu and edges.report[1].isnan():
         raise IndexError(f"edge_index points outside the {source.shape[0]} sources or {target.shape[0]} targets.")
     messages = source.index_select(0, edges.source) - target.index_select(0, edges.target)
     if x is not None and steps and type(steps[0]) in LINEAR:
@@ -73,7 +73,7 @@ def _aggregate(
         messages = by_edge + by_point.index_select(0, edges.source)
     elif x is not None:
         messages = torch.cat([x.index_select(0, edges.source), messages], 1)
-    return mps_ops.segment_max(run(steps, messages, edges), edges.segments, target.shape[0]) + edges.fault
+    return mps_ops.segment_max(run(steps, messages, edges), edges.segments, target.shape[0]) + edges.report[1]
 
 
 def convolve(conv: Any, x: Any, pos: Any, edge_index: Any) -> Tensor:

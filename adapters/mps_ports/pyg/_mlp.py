@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch_geometric.nn as geometric
 from torch import Tensor, nn
 
-from mps_ops._padded_edges import Norm, PaddedEdges, layer, statistics
+from mps_ops._padded_edges import Norm, PaddedEdges, layer
 
 Step = Callable[[Tensor], Tensor]
 
@@ -54,17 +53,18 @@ def steps_of(module: Any) -> Iterator[Step]:
         raise Unsupported(f"its local_nn holds a {kind.__name__}")
 
 
-@torch.no_grad()
-def _normalisation(module: Any, x: Tensor, edges: PaddedEdges) -> Norm:
-    """What BatchNorm1d would apply to the real rows. It updates the running statistics as that does."""
-    of_batch = module.training or module.running_mean is None
-    mean, variance = statistics(x, edges) if of_batch else (module.running_mean.clone(), module.running_var)
-    if module.training and module.track_running_stats:
-        seen, rows = module.num_batches_tracked.add_(1), edges.real.to(x.dtype)
-        momentum = seen.to(x.dtype).reciprocal() if module.momentum is None else module.momentum
-        module.running_mean.lerp_(mean, momentum)
-        module.running_var.lerp_(variance * (rows / (rows - 1)), momentum)
-    return Norm(mean, (variance + module.eps).rsqrt_(), of_batch, module.weight, module.bias)
+def _norm(module: Any, x: Tensor) -> Norm:
+    """Describes one call of a BatchNorm1d, and counts it as that would."""
+    tracking = module.training and module.track_running_stats
+    if tracking:
+        module.num_batches_tracked.add_(1)
+    state = module.weight, module.bias, module.num_batches_tracked, module.running_mean, module.running_var
+    of_batch = module.training or state[3] is None
+    momentum = 0.0 if not tracking else -1.0 if module.momentum is None else module.momentum
+    norm = Norm(*state, of_batch, momentum, module.eps)
+    if any(tensor is None for tensor in state):
+        return Norm.identity(x)._replace(**{name: value for name, value in norm._asdict().items() if value is not None})
+    return norm
 
 
 def run(steps: list[Step], x: Tensor, edges: PaddedEdges) -> Tensor:
@@ -79,7 +79,7 @@ def run(steps: list[Step], x: Tensor, edges: PaddedEdges) -> Tensor:
         if batch_norm is relu is linear is None:
             x = remaining.pop()(x)
         else:
-            norm = None if batch_norm is None else _normalisation(batch_norm, x, edges)
+            norm = None if batch_norm is None else _norm(batch_norm, x)
             weight, bias = (None, None) if linear is None else (linear.weight, linear.bias)
             x = layer(x, edges, norm, relu is not None, weight, bias)
     return x

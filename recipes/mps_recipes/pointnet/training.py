@@ -44,10 +44,16 @@ def predict(model: nn.Module, shapes: list[Data], batch_size: int, device: torch
     return torch.cat([model(batch.to(device)).argmax(1) for batch in DataLoader(shapes, batch_size)]).cpu()
 
 
-def _epoch(model: nn.Module, loader: DataLoader, optimizer: torch.optim.Optimizer, device: torch.device) -> float:
+def _epoch(
+    model: nn.Module, loader: DataLoader, optimizer: torch.optim.Optimizer, device: torch.device, steps_done: int
+) -> float:
     model.train()
-    losses = []
-    for batch in loader:
+    norms, losses = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)], []
+    for step, batch in enumerate(loader, steps_done):
+        # BatchNorm starts from a variance of 1, hundreds of times that of the offsets within a radius. Averaging
+        # the first ten batches forgets it at once; otherwise a small set's predictions are wrong for many epochs.
+        for norm in norms:
+            norm.momentum = max(0.1, 1 / (step + 1))
         batch = batch.to(device)
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(batch), batch.y)
@@ -76,7 +82,7 @@ def fit(
     history: dict[str, list[float]] = {"loss": [], "held_out": []}
     with mps_ports.patch("pyg"), trange(1, settings.epochs + 1, desc="Epoch") as epochs:
         for epoch in epochs:
-            history["loss"].append(_epoch(model, loader, optimizer, run.device))
+            history["loss"].append(_epoch(model, loader, optimizer, run.device, (epoch - 1) * len(loader)))
             state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
             if not all(tensor.isfinite().all() for tensor in state.values()):
                 raise FloatingPointError(f"The weights turned NaN in epoch {epoch}. Any earlier checkpoint is kept.")
