@@ -1,0 +1,95 @@
+"""Turn whatever holds an image into RGB pixels, and those into the network's input."""
+
+import os
+import warnings
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+Source = str | os.PathLike[str] | Image.Image | np.ndarray
+_PADDING = 114
+
+
+def _check_size(width: int, height: int) -> None:
+    if min(width, height) == 0:
+        raise ValueError("it has no pixels")
+    if Image.MAX_IMAGE_PIXELS and width * height > Image.MAX_IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _from_array(pixels: np.ndarray) -> np.ndarray:
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4:
+        raise ValueError(f"its shape must be (height, width) or (height, width, 1 to 4 channels), not {pixels.shape}")
+    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
+        raise ValueError(f"its pixels are {pixels.dtype}, whose range is unknown: convert them to uint8 or uint16")
+    _check_size(*pixels.shape[:2])
+    if pixels.itemsize == 2:
+        pixels = (pixels >> 8).astype(np.uint8)
+    return np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
+
+
+def _from_pillow(image: Image.Image) -> np.ndarray:
+    _check_size(*image.size)
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's conversion would clip these at 255. It opens some 16-bit files as 32-bit integers.
+        pixels = np.asarray(image)
+        sixteen_bits = image.mode == "I" and pixels.min() >= 0 and pixels.max() < 2**16
+        return _from_array(pixels.astype(np.uint16) if sixteen_bits else pixels)
+    return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def read_rgb(source: Source) -> np.ndarray:
+    """Upright uint8 pixels of shape (height, width, 3). Alpha is ignored, as in upstream's training."""
+    if not isinstance(source, str | os.PathLike | Image.Image | np.ndarray):
+        raise TypeError(f"An image must be a path, a PIL image or a NumPy array, not {type(source).__name__}.")
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
+    try:
+        if isinstance(source, np.ndarray):
+            return _from_array(source)
+        if isinstance(source, Image.Image):
+            return _from_pillow(source)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(source)
+        with image:
+            return _from_pillow(image)
+    except Image.DecompressionBombError:
+        raise ValueError(
+            f"Cannot read {name}: it is too large, with over {Image.MAX_IMAGE_PIXELS:,} pixels. "
+            "Shrink it, cut it into tiles, or raise PIL.Image.MAX_IMAGE_PIXELS."
+        ) from None
+    except FileNotFoundError:
+        raise FileNotFoundError(f"Cannot read {name}: there is no such file.") from None
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"Cannot read {name}: it is not an image in a format that Pillow knows.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ValueError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def is_named_like_image(path: Path) -> bool:
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    # Pillow recognises these two, but cannot decode them.
+    return kind in Image.OPEN and kind not in ("HDF5", "MPEG")
+
+
+def images_in(folder: Path) -> list[Path]:
+    """The files under ``folder`` that are named like images, except hidden ones."""
+    named = (path for path in folder.rglob("*") if is_named_like_image(path) and not path.is_dir())
+    return sorted(path for path in named if not any(part[0] == "." for part in path.relative_to(folder).parts))
+
+
+def letterbox(rgb: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, tuple[float, float]]:
+    """Upstream's input, which is BGR with the channels first, and the scale of x and of y.
+
+    A side that would shrink to nothing keeps one pixel.
+    """
+    height, width = rgb.shape[:2]
+    ratio = min(size[0] / height, size[1] / width)
+    rows, columns = max(int(height * ratio), 1), max(int(width * ratio), 1)
+    canvas = np.full((3, *size), _PADDING, np.uint8)
+    canvas[::-1, :rows, :columns] = cv2.resize(rgb, (columns, rows), interpolation=cv2.INTER_LINEAR).transpose(2, 0, 1)
+    return canvas, (max(ratio, 1 / width), max(ratio, 1 / height))

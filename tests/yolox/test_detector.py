@@ -1,0 +1,234 @@
+import functools
+import http.server
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import mps_ports.yolox
+from helpers import python
+
+config = pytest.importorskip("yolox.config")
+
+import cv2  # noqa: E402
+from PIL import Image  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
+from yolox.data import ValTransform  # noqa: E402
+from yolox.utils import postprocess  # noqa: E402
+
+from mps_ports.yolox import Detector, _weights  # noqa: E402
+
+NAMES = ["a", "b", "c"]
+
+
+@pytest.fixture(scope="module")
+def stock():
+    """An untrained Nano whose outputs depend on its input."""
+    torch.manual_seed(0)
+    settings = config.YoloxNano()
+    settings.num_classes = len(NAMES)
+    model = settings.get_model()
+    model.head.initialize_biases(0.5)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    model.head.training = False
+    with torch.no_grad():
+        model.head(model.backbone(255 * torch.rand(4, 3, 64, 96)))
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def weights(stock, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "nano.pth"
+    torch.save({"model": stock.state_dict(), "start_epoch": 300, "best_ap": np.float64(0.25)}, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def detector(weights, mps):
+    return Detector(weights, class_names=NAMES, size=(64, 96), device=mps)
+
+
+@pytest.fixture
+def rgb():
+    return np.random.default_rng(0).integers(256, size=(50, 80, 3), dtype=np.uint8)
+
+
+def assert_same(actual, expected):
+    assert len(expected) > 0
+    assert actual.names == expected.names
+    np.testing.assert_array_equal(actual.boxes, expected.boxes)
+    np.testing.assert_array_equal(actual.scores, expected.scores)
+
+
+def test_it_gives_what_upstreams_demo_gives(stock, weights, rgb, tmp_path):
+    Image.fromarray(rgb).save(tmp_path / "image.png")
+    pixels, _ = ValTransform()(cv2.imread(str(tmp_path / "image.png")), None, (64, 96))
+    with torch.no_grad():
+        rows = postprocess(stock(torch.from_numpy(pixels)[None]), 3, 0.25, 0.45, class_agnostic=True)[0].numpy()
+    found = Detector(weights, class_names=NAMES, size=(64, 96), device="cpu")(
+        tmp_path / "image.png", class_agnostic=True
+    )
+    np.testing.assert_array_equal(found.boxes, rows[:, :4] / np.float32(1.2))
+    np.testing.assert_array_equal(found.scores, rows[:, 4] * rows[:, 5])
+    assert found.names == [NAMES[int(label)] for label in rows[:, 6]]
+
+
+@pytest.mark.parametrize("release", ["2.7", "2.11", "2.16"])
+def test_the_dog(nano, simulate, release):
+    simulate(release)
+    detector = Detector("yolox-nano", weights=nano)
+    found = detector(nano.with_name("dog.jpg"), class_agnostic=True)
+    assert next(detector.model.parameters()).is_mps
+    assert found.names == ["dog", "bicycle", "car"]
+    assert found.scores == pytest.approx([0.855, 0.803, 0.798], abs=5e-4)
+
+
+def test_paths_images_arrays_and_batches(detector, rgb, tmp_path):
+    Image.fromarray(rgb).save(tmp_path / "image.png")
+    sources = [tmp_path / "image.png", str(tmp_path / "image.png"), Image.fromarray(rgb), rgb[::-1].copy()[::-1]]
+    expected = detector(rgb)
+    for found in [*map(detector, sources), *detector(iter(sources), batch_size=1)]:
+        assert_same(found, expected)
+    batch = detector(np.stack([rgb, rgb[::-1], rgb]), batch_size=2)
+    assert_same(batch[2], expected)
+    assert batch[0].scores[0] == pytest.approx(expected.scores[0], abs=1e-3)
+    assert batch[1].scores[0] != batch[0].scores[0]
+    assert detector([]) == []
+    assert detector(rgb, confidence=1).boxes.shape == (0, 4)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGBA", "CMYK"])
+def test_other_modes_give_the_detections_of_their_rgb(detector, rgb, tmp_path, mode):
+    image = Image.fromarray(rgb).convert(mode)
+    image.save(tmp_path / "image.tif")
+    for source in (image, tmp_path / "image.tif"):
+        assert_same(detector(source), detector(np.asarray(image.convert("RGB"))))
+
+
+@pytest.mark.parametrize("name", ["gray.png", "gray.tif", "gray.pgm", "colour.png"])
+def test_sixteen_bits(detector, rgb, tmp_path, name):
+    pixels = rgb if "colour" in name else rgb[..., [0, 0, 0]]
+    deep = (pixels if "colour" in name else pixels[..., 0]).astype(np.uint16) * 257
+    cv2.imwrite(str(tmp_path / name), deep[..., ::-1] if "colour" in name else deep)
+    for source in (tmp_path / name, deep, deep.astype(">u2")):
+        assert_same(detector(source), detector(pixels))
+
+
+def test_exif_rotation(detector, rgb, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(rgb)).save(tmp_path / "image.png", exif=exif)
+    with Image.open(tmp_path / "image.png") as image:
+        for source in (tmp_path / "image.png", image):
+            assert_same(detector(source), detector(rgb))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (5000, 2)])
+def test_very_thin_images(detector, rgb, shape):
+    pixels = np.resize(rgb, shape)
+    assert_same(detector(pixels), detector(Image.fromarray(pixels).convert("RGB")))
+
+
+def test_bad_images_are_named(detector, rgb, tmp_path):
+    (tmp_path / "text.jpg").write_text("text")
+    Image.fromarray(rgb).save(tmp_path / "cut.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:2000])
+    for side in (10_000, 60_000):
+        (tmp_path / f"{side}.pgm").write_text(f"P5 {side} {side} 255\n")
+    for source, error, message in [
+        (tmp_path / "absent.jpg", FileNotFoundError, "absent.jpg: there is no such file"),
+        (tmp_path / "text.jpg", ValueError, "text.jpg: it is not an image"),
+        (tmp_path / "cut.png", ValueError, "cut.png: image file is truncated"),
+        (tmp_path / "10000.pgm", ValueError, "10000.pgm: it is too large"),
+        (tmp_path / "60000.pgm", ValueError, "60000.pgm: it is too large"),
+        (np.broadcast_to(np.uint8(0), (10**5, 10**5)), ValueError, "too large"),
+        (rgb / 255, ValueError, "float64, whose range is unknown"),
+        (rgb.transpose(2, 0, 1), ValueError, r"not \(3, 50, 80\)"),
+        (rgb[:0], ValueError, "no pixels"),
+        (None, TypeError, "not NoneType"),
+        (torch.zeros(3, 8, 8), TypeError, "not Tensor"),
+    ]:
+        with pytest.raises(error, match=message):
+            detector(source)
+    with pytest.raises(ValueError, match="confidence must be from 0 to 1"):
+        detector(rgb, confidence=25)
+
+
+def test_a_bad_file_in_a_folder_is_reported_and_the_rest_are_done(detector, rgb, tmp_path):
+    (tmp_path / "inner").mkdir()
+    for name in ("a.png", "inner/c.PNG"):
+        Image.fromarray(rgb).save(tmp_path / name)
+    for name in ("b.jpg", "._a.png", "notes.txt"):
+        (tmp_path / name).write_text("text")
+    with pytest.warns(UserWarning, match=r"b\.jpg") as caught:
+        found = detector(tmp_path, batch_size=1)
+    assert len(caught) == 1
+    assert list(found) == [tmp_path / "a.png", tmp_path / "inner/c.PNG"]
+    assert_same(found[tmp_path / "inner/c.PNG"], detector(rgb))
+
+
+def test_each_kind_of_weights_file(stock, detector, rgb, tmp_path, mps):
+    save_file(stock.state_dict(), tmp_path / "nano.safetensors")
+    torch.save(stock.state_dict(), tmp_path / "bare.pth", _use_new_zipfile_serialization=False)
+    random_state = torch.get_rng_state()
+    for name in ("nano.safetensors", "bare.pth"):
+        assert_same(Detector(str(tmp_path / name), class_names=NAMES, size=(64, 96), device=mps)(rgb), detector(rgb))
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("name", _weights.NAMES)
+def test_the_shapes_tell_the_model(name):
+    with torch.device("meta"):
+        state = config.YoloxConfig.get_named_config(name).get_model().state_dict()
+    assert _weights._config(state).name == name
+
+
+def test_bad_weights_are_named(stock, weights, tmp_path):
+    torch.save({"model": stock}, tmp_path / "pickled.pth")
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "other.pth")
+    torch.save(dict(list(stock.state_dict().items())[:-2]), tmp_path / "short.pth")
+    torch.save({key: value / 0 for key, value in stock.state_dict().items()}, tmp_path / "nan.pth")
+    (tmp_path / "cut.pth").write_bytes(weights.read_bytes()[:5000])
+    (tmp_path / "empty.pth").touch()
+    for model, options, message in [
+        ("yolox_s", {"weights": weights}, "for yolox_nano, not for yolox_s"),
+        (weights, {}, "3 classes, but COCO has 80"),
+        (weights, {"class_names": ["a"]}, "3 classes, but the names are for 1"),
+        (weights, {"size": 400}, "multiple of 32"),
+        ("yolox_xl", {}, "no model named 'yolox_xl'"),
+        (tmp_path / "pickled.pth", {}, "could run code"),
+        (tmp_path / "other.pth", {}, "does not hold the weights of a YOLOX model"),
+        (tmp_path / "short.pth", {"class_names": NAMES}, "1 are missing"),
+        (tmp_path / "nan.pth", {"class_names": NAMES}, "not all finite"),
+        (tmp_path / "cut.pth", {}, "damaged"),
+        (tmp_path / "empty.pth", {}, "damaged"),
+        (tmp_path / "absent.pth", {}, "no weights file"),
+    ]:
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            Detector(model, **options)
+
+
+def test_a_name_downloads_its_weights_once(weights, tmp_path, monkeypatch):
+    (tmp_path / "yolox_nano.pth").write_bytes(weights.read_bytes())
+    (tmp_path / "yolox_tiny.pth").write_text("<html>Sign in to this network</html>")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(_weights, "_RELEASE", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(_weights.upstream, "HOME", tmp_path / "cache")
+        assert Detector("yolox_nano", class_names=NAMES).size == (416, 416)
+        for name in ("yolox_tiny", "yolox_s"):
+            with pytest.raises(OSError, match=rf"127\.0\.0\.1.*{name}\.pth.*--weights"):
+                Detector(name)
+        server.shutdown()
+    assert [path.name for path in (tmp_path / "cache" / "weights").iterdir()] == ["yolox_nano.pth"]
+    assert Detector("yolox_nano", class_names=NAMES).class_names == NAMES
+
+
+def test_a_missing_extra_names_the_install_command():
+    result = python("-c", "import sys; sys.modules['yolox'] = None; from mps_ports.yolox import Detector")
+    assert 'pip install ".[yolox]"' in result.stderr
+    assert not hasattr(mps_ports.yolox, "Detect")
