@@ -3,9 +3,13 @@
 import typer
 
 from .lymph_node.command import lymph_node
+from .yolox_demo.command import yolox_demo
+from .yolox_train.command import yolox_train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(lymph_node)
+app.command()(yolox_demo)
+app.command()(yolox_train)
 
 
 @app.callback()

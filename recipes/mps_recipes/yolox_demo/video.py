@@ -1,0 +1,42 @@
+"""Read and write video as RGB frames."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+
+class Video:
+    def __init__(self, path: Path) -> None:
+        self._capture = cv2.VideoCapture(str(path.resolve()))
+        readable, self._first = self._capture.read()
+        if not readable:
+            raise ValueError(f"Cannot read {path}: it is neither an image nor a video that OpenCV can decode.")
+        rate = self._capture.get(cv2.CAP_PROP_FPS)
+        self.rate = rate if 0 < rate < 1000 else 30.0
+        # The container's own count, which can be an estimate.
+        self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+
+    def frames(self) -> Iterator[np.ndarray]:
+        readable, frame = True, self._first
+        while readable:
+            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+            readable, frame = self._capture.read()
+        self._capture.release()
+
+    @contextlib.contextmanager
+    def writer(self, path: Path) -> Iterator[Callable[[np.ndarray], object]]:
+        """Yield a function that appends a frame to an MP4 file with this video's size and rate."""
+        height, width = self._first.shape[:2]
+        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), self.rate, (width, height))
+        if not writer.isOpened():
+            raise OSError(f"OpenCV cannot write an MP4 video of {width} × {height} pixels.")
+        try:
+            yield lambda rgb: writer.write(cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+        finally:
+            writer.release()
+        # OpenCV ignores failed writes, but an MP4 file that was cut short cannot be opened.
+        if not cv2.VideoCapture(str(path)).isOpened():
+            raise OSError(f"Could not write {path.name}. The disk may be full.")

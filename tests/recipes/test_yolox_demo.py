@@ -1,0 +1,120 @@
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torchvision.ops import box_convert, box_iou
+
+pytest.importorskip("yolox.config")
+
+import cv2
+from PIL import Image
+
+from mps_recipes.__main__ import main
+from mps_recipes.yolox_demo import tutorial
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory, mps):
+    out = tmp_path_factory.mktemp("quick")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", ["mps-recipes", "yolox-demo", "--quick", "--device", str(mps), "--out", str(out)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+    assert not stopped.value.code
+    return out
+
+
+@pytest.fixture
+def demo(recipe, quick, mps):
+    def run(*arguments):
+        return recipe("yolox-demo", "--weights", quick / "best_ckpt.pth", "--device", mps, "--out", "out", *arguments)
+
+    return run
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def names(record):
+    return sorted(found["name"] for found in record["objects"])
+
+
+def test_quick_finds_the_shapes(quick, mps):
+    truth, records, hits = read(quick / "shapes/annotations/instances_demo.json"), read(quick / "detections.json"), 0
+    for row in truth["annotations"]:
+        box = box_convert(torch.tensor([row["bbox"]]), "xywh", "xyxy")
+        alike = [
+            each["box"] for each in records[row["image_id"] - 1]["objects"] if each["label"] + 1 == row["category_id"]
+        ]
+        hits += bool(alike) and bool(box_iou(box, torch.tensor(alike)).max() > 0.5)
+    assert hits >= 0.9 * max(len(truth["annotations"]), sum(len(record["objects"]) for record in records))
+    assert read(quick / "metrics.json")["device"] == mps.type
+    drawn, plain = (Image.open(quick / name) for name in ("annotated/0001.png.png", "shapes/demo/0001.png"))
+    assert drawn.size == plain.size
+    assert not np.array_equal(drawn, plain)
+
+
+def test_a_folder_with_a_bad_file(demo, quick, tmp_path, capsys):
+    with Image.open(quick / "shapes/demo/0001.png") as image:
+        image.save("a.png")
+        image.resize((256, 256)).convert("CMYK").save("a.jpg", quality=95)
+    Path("bad.jpg").write_text("text")
+    for _ in range(2):  # the second run finds the first one's results inside the folder
+        assert demo("--path", tmp_path) is None
+    large, small, bad = read("out/detections.json")
+    assert names(large) == names(small) == names(read(quick / "detections.json")[0])
+    boxes = [torch.tensor([each["box"] for each in record["objects"]]) for record in (large, small)]
+    assert box_iou(boxes[0], 4 * boxes[1]).amax(1).min() > 0.8
+    assert "not an image" in bad["error"]
+    assert "bad.jpg" in capsys.readouterr().err
+    assert read("out/metrics.json")["skipped"] == ["bad.jpg"]
+    assert sorted(path.name for path in Path("out/annotated").iterdir()) == ["a.jpg.jpg", "a.png.png"]
+
+
+def test_a_video(demo, quick):
+    writer = cv2.VideoWriter("shapes.avi", cv2.VideoWriter.fourcc(*"FFV1"), 12, (64, 64))
+    for path in sorted((quick / "shapes/demo").iterdir()):
+        writer.write(cv2.imread(str(path)))
+    writer.release()
+    assert demo("--path", "shapes.avi", "--batch-size", 5) is None
+    records = read("out/detections.json")
+    assert [record["frame"] for record in records] == list(range(12))
+    assert list(map(names, records)) == list(map(names, read(quick / "detections.json")))
+    video = cv2.VideoCapture("out/annotated/shapes.avi.mp4")
+    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (12, 12)
+
+
+def test_the_default_image_is_downloaded(demo, quick, served, monkeypatch):
+    folder, address = served
+    monkeypatch.setattr(tutorial, "DOG_URL", f"{address}/dog.jpg")
+    assert "--path" in demo()
+    Image.open(quick / "shapes/demo/0001.png").save(folder / "dog.jpg")
+    monkeypatch.setattr(tutorial, "DOG_SHA256", hashlib.sha256((folder / "dog.jpg").read_bytes()).hexdigest())
+    assert demo() is None
+    assert read("out/detections.json")[0]["file"] == "dog.jpg"
+
+
+def test_the_dog(recipe, real_data, mps):
+    folder = real_data / "yolox"
+    assert hashlib.sha256((folder / "dog.jpg").read_bytes()).hexdigest() == tutorial.DOG_SHA256
+    arguments = ("--path", folder / "dog.jpg", "--weights", folder / "yolox_nano.safetensors", "--device", mps)
+    assert recipe("yolox-demo", *arguments) is None
+    assert names(read("results/yolox-demo/detections.json")[0]) == ["bicycle", "car", "dog"]
+
+
+def test_bad_input(demo, quick):
+    Path("folder").mkdir()
+    assert "no images in folder" in demo("--path", "folder")
+    for name in ("folder/bad.png", "bad.mp4"):
+        Path(name).write_text("text")
+    assert "None of the images" in demo("--path", "folder")
+    assert "not an image" in demo("--path", "folder/bad.png")
+    assert "neither an image nor a video" in demo("--path", "bad.mp4")
+    assert "not for yolox_s" in demo("--path", quick / "shapes/demo", "--model", "yolox_s")
+    assert "the names are for 1" in demo("--path", quick / "shapes/demo", "--class-name", "thing")
+    assert demo("--path", "folder", "--confidence", "nan") == 2
+    assert not Path("out/detections.json").exists()

@@ -1,0 +1,177 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import mps_sim
+from helpers import python
+
+config = pytest.importorskip("yolox.config")
+
+from PIL import Image  # noqa: E402
+from yolox.utils import ModelEMA  # noqa: E402
+
+from mps_ports.yolox import Detector, _weights  # noqa: E402
+from mps_recipes.yolox_train import shapes, training, tutorial  # noqa: E402
+from mps_recipes.yolox_train.average import Average  # noqa: E402
+from mps_recipes.yolox_train.data import Images  # noqa: E402
+
+
+@pytest.fixture
+def data(tmp_path):
+    for name in ("train2017", "val2017"):
+        shapes.write(tmp_path / "data", name, 7, seed=0)
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def train(recipe, data, mps):
+    def run(*arguments):
+        return recipe("yolox-train", "--data", data, "--device", mps, "--batch-size", 4, *arguments)
+
+    return run
+
+
+def edit(data, change, name="train2017"):
+    path = data / "annotations" / f"instances_{name}.json"
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def test_quick_learns_the_shapes(recipe, mps, tmp_path):
+    assert recipe("yolox-train", "--quick", "--device", mps) is None
+    out = tmp_path / "results" / "yolox-train-quick"
+    metrics = json.loads((out / "metrics.json").read_text())
+    assert metrics["device"] == mps.type
+    assert metrics["ap50"] > 0.9
+    assert metrics["ap"] > 0.5
+    assert [row["l1_loss"] > 0 for row in metrics["history"]] == [False] * 5 + [True] * 7
+    assert (out / "training.png").stat().st_size > 10_000
+    detector = Detector(out / "best_ckpt.pth")
+    assert (detector.class_names, detector.size) == (["disc", "square", "triangle"], (64, 64))
+
+
+def test_stock_yolox_loads_a_fine_tuned_checkpoint(train, data, tmp_path):
+    start = config.YoloxNano().get_model().state_dict()
+    torch.save({"model": start}, "coco.pth")
+    edit(data, lambda content: content["categories"].reverse())
+    assert train("--weights", "coco.pth", "--size", 64, "--epochs", 1, "--workers", 1, "--out", "out") is None
+    saved = torch.load("out/best_ckpt.pth")
+    assert saved["class_names"] == ["disc", "square", "triangle"]
+    key = "backbone.backbone.dark5.0.pconv.conv.weight"
+    assert 0.5 < torch.cosine_similarity(saved["model"][key].flatten(), start[key].flatten(), dim=0) < 1
+    code = """if True:
+        import sys
+        sys.modules["mps_ports"] = sys.modules["mps_ops"] = None
+        import torch
+        from yolox.config import YoloxNano
+        from yolox.models import YoloxModule
+        config = YoloxNano()
+        config.num_classes = 3
+        print(tuple(YoloxModule.from_pretrained("out/best_ckpt.pth", config)(torch.zeros(1, 3, 64, 64)).shape))
+        config.get_optimizer(4).load_state_dict(torch.load("out/latest_ckpt.pth")["optimizer"])
+    """
+    result = python("-c", code)
+    assert (result.returncode, result.stdout.strip()) == (0, "(1, 84, 8)"), result.stderr
+    assert "Go on with --resume" in train("--quick", "--out", "out")
+
+
+def test_a_resumed_run_ends_where_an_unbroken_one_does(train, simulate, monkeypatch, capsys):
+    options, step = ("--quick", "--epochs", 5), training.Trainer.step
+    assert train(*options, "--out", "whole") is None
+
+    def interrupted(self, number, *batch):
+        if number == 3:
+            raise KeyboardInterrupt
+        return step(self, number, *batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training.Trainer, "step", interrupted)
+        assert train(*options, "--out", "broken") is not None
+    assert "--resume" in capsys.readouterr().out
+    assert torch.load("broken/latest_ckpt.pth")["start_epoch"] == 1
+    assert "another seed: it was 0, and is 1" in train(*options, "--out", "broken", "--resume", "--seed", 1)
+    assert train(*options, "--out", "broken", "--resume") is None
+    whole, broken = (torch.load(f"{name}/latest_ckpt.pth") for name in ("whole", "broken"))
+    assert whole["history"] == broken["history"]
+    for part in ("model", "trained"):
+        torch.testing.assert_close(broken[part], whole[part], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("release", ["2.7", "2.11", "2.16"])
+def test_every_release_with_mixup_and_changing_sizes(data, mps, simulate, release):
+    simulate(release)
+    settings = config.YoloxConfig("custom", num_classes=3, depth=0.33, width=0.125, input_size=(64, 64))
+    settings.random_size = (3, 3)
+    images = Images(shapes.Split(data, "val2017", "instances_val2017.json"), (64, 64), "val")
+    trainer = training.Trainer(
+        _weights.build(settings, None).to(mps), settings, images, batch_size=4, workers=0, seed=0
+    )
+    assert trainer.epoch(0)["total_loss"] > 0
+    with mps_sim.count() as counts:
+        assert trainer.epoch(5)["total_loss"] > 0
+    assert trainer.model.head.grids[0].shape[2:4] == (12, 12)
+    assert not counts["via_cpu"]
+    # Two uploads in each of the two steps, and the epoch's losses.
+    assert counts["transfer"] == {"to_device": 4, "to_host": 1}
+    assert counts["sync"].total() <= 5
+
+
+def test_the_average_is_upstreams(mps):
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3)).to(mps)
+    ours, theirs = Average(model), ModelEMA(model)
+    ours.updates = theirs.updates = 3000
+    for _ in range(3):
+        model(torch.randn(2, 2, 4, 4).to(mps)).square().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        ours.step()
+        theirs.update(model)
+    torch.testing.assert_close(ours.model().state_dict(), theirs.ema.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(ours.model()[1].weight, model[1].weight)
+
+
+def test_a_diverged_run_stops_and_keeps_its_checkpoint(train, monkeypatch):
+    step = training.Trainer.step
+
+    def poisoned(self, number, images, labels):
+        return step(self, number, images * (torch.nan if number == 2 else 1), labels)
+
+    monkeypatch.setattr(training.Trainer, "step", poisoned)
+    assert "The loss became nan in epoch 2" in train("--quick", "--out", "out")
+    assert all(tensor.isfinite().all() for tensor in torch.load(f"out/{tutorial.LATEST}")["model"].values())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content.pop("categories"), "it lists no categories"),
+        (lambda content: content["images"][1].pop("width"), "entry 1 of its images lacks width"),
+        (lambda content: content["images"][1].update(id=1), "ids of its images are not distinct"),
+        (lambda content: content["images"][1].update(width=32), "annotated as 32 × 64"),
+        (lambda content: content["images"][1].update(file_name="gone.png"), "gone.png: there is no such file"),
+        (lambda content: content["annotations"][0].update(category_id=9), "category_id 9, which its categories lack"),
+        (lambda content: content["annotations"][0].update(bbox=[0, 0, float("nan"), 1]), "four finite numbers"),
+        (lambda content: [row.update(iscrowd=1) for row in content["annotations"]], "no usable box"),
+        (lambda content: content["categories"][0].update(name="ring"), "The classes differ"),
+    ],
+)
+def test_bad_annotations_are_named_before_training(train, data, capsys, change, message):
+    edit(data, change, "val2017")
+    assert message in train("--quick")
+    assert "== Train" not in capsys.readouterr().out
+
+
+def test_other_bad_input(recipe, train, data):
+    assert "--data" in recipe("yolox-train")
+    assert "nothing to resume" in train("--quick", "--resume")
+    assert "multiple of 32" in train("--quick", "--size", 100)
+    assert "no model named 'big'" in train("--quick", "--model", "big")
+    shutil.rmtree(data / "val2017")
+    assert "--val-images" in train("--quick")
+    Image.new("RGB", (640, 2)).save(data / "train2017" / "0001.png")
+    edit(data, lambda content: content["images"][0].update(width=640, height=2))
+    assert "too thin" in train("--quick")
+    (data / "annotations" / "instances_train2017.json").write_text("{")
+    assert "instances_train2017.json is not in COCO's format" in train("--quick")
