@@ -1,7 +1,7 @@
 """The loss, a training step, postprocess and inference, beside upstream's on the same GPU. Upstream needs CUDA.
 
 Usage: python benchmarks/bench_yolox.py WEIGHTS COCO_FOLDER
-The first 16 images of the folder's val2017 are used, with upstream's augmentation for training.
+It uses 16 images of the folder's val2017, with upstream's augmentation for training.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from mps_ports._device import default_device
 from mps_ports.yolox import _weights, port, postprocess
 from mps_ports.yolox._images import letterbox, read_rgb
 from mps_recipes.yolox_train.average import Average
-from mps_recipes.yolox_train.data import Augmented, Images, Split
+from mps_recipes.yolox_train.data import Batches, Images, Split
 from yolox import utils
 
 BATCH = 16
@@ -97,7 +97,7 @@ def main() -> None:
     state, config, _ = _weights.load(arguments.weights)
     data = Images(Split(arguments.folder, "val2017", "instances_val2017.json"), config.input_size, "val")
     pixels = np.stack([letterbox(read_rgb(path), config.test_size)[0] for path in data.paths[:BATCH]])
-    mosaics, labels = next(iter(Augmented(data, config).epoch((0, 0), 1, BATCH, mosaic=True, workers=0)))
+    mosaics, labels = next(iter(Batches(data, config, BATCH).epoch((0, 0), mosaic=True)))
     print(f"{hardware(device)}; {config.name} at {config.input_size}, {int((labels.sum(2) > 0).sum())} boxes")
     stock = config.get_model()
     stock.load_state_dict(state)

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ from yolox.utils import ModelEMA  # noqa: E402
 from mps_ports.yolox import Detector, _weights  # noqa: E402
 from mps_recipes.yolox_train import shapes, training, tutorial  # noqa: E402
 from mps_recipes.yolox_train.average import Average  # noqa: E402
-from mps_recipes.yolox_train.data import Images  # noqa: E402
+from mps_recipes.yolox_train.data import Batches, Images  # noqa: E402
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_stock_yolox_loads_a_fine_tuned_checkpoint(train, data, tmp_path):
     start = config.YoloxNano().get_model().state_dict()
     torch.save({"model": start}, "coco.pth")
     edit(data, lambda content: content["categories"].reverse())
-    assert train("--weights", "coco.pth", "--size", 64, "--epochs", 1, "--workers", 1, "--out", "out") is None
+    assert train("--weights", "coco.pth", "--size", 64, "--epochs", 1, "--workers", 0, "--out", "out") is None
     saved = torch.load("out/best_ckpt.pth")
     assert saved["class_names"] == ["disc", "square", "triangle"]
     key = "backbone.backbone.dark5.0.pconv.conv.weight"
@@ -117,6 +118,16 @@ def test_every_release_with_mixup_and_changing_sizes(data, mps, simulate, releas
     # Two uploads in each of the two steps, and the epoch's losses.
     assert counts["transfer"] == {"to_device": 4, "to_host": 1}
     assert counts["sync"].total() <= 5
+
+
+def test_workers_that_start_as_on_macos_give_the_same_batches(data):
+    images = Images(shapes.Split(data, "val2017", "instances_val2017.json"), (64, 64), "val")
+    here, there = (Batches(images, config.YoloxConfig("custom", input_size=(64, 64)), 4, n) for n in (0, 1))
+    there.epoch((0, 0), mosaic=True).multiprocessing_context = multiprocessing.get_context("spawn")
+    epochs = [[list(each.epoch((0, epoch), mosaic=epoch == 0)) for epoch in (0, 1)] for each in (here, there)]
+    torch.testing.assert_close(*epochs, rtol=0, atol=0)
+    assert [tuple(batch.shape) for batch, _ in epochs[0][1]] == [(4, 3, 64, 64)] * 2
+    assert not torch.equal(epochs[0][0][0][0], epochs[0][1][0][0])
 
 
 def test_the_average_is_upstreams(mps):

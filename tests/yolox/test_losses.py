@@ -102,6 +102,12 @@ def test_no_boxes_and_120(head_class, device, counts):
     assert error(make_head(head_class, 2, l1=True), make_labels(counts), device) < TOLERANCE
 
 
+def test_the_batched_loss_is_recognised_for_any_number_of_classes(head_class, caplog):
+    for classes in [*range(1, 41), 80, 91, 365, 601, 1203]:
+        run(port(make_head(head_class, 1, (32, 32), classes, classes % 2, classes % 3 == 0)), torch.zeros(1, 1, 5))
+    assert not caplog.records
+
+
 def test_a_slightly_wrong_loss_fails_the_tolerance(head_class, mps, monkeypatch):
     monkeypatch.setattr(_losses, "_BOX_WEIGHT", 5.00005)
     assert error(make_head(head_class, 2), make_labels([3, 9]), mps) > TOLERANCE

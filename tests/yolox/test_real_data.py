@@ -1,6 +1,7 @@
 """The trained Nano on COCO images, beside stock YOLOX on the CPU."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from pycocotools.cocoeval import COCOeval  # noqa: E402
 from yolox.utils import postprocess  # noqa: E402
 
 from mps_ports.yolox import Detector, port  # noqa: E402
-from mps_recipes.yolox_train.data import Augmented, Images, Split  # noqa: E402
+from mps_recipes.yolox_train.data import Batches, Images, Split  # noqa: E402
 from mps_recipes.yolox_train.evaluation import average_precision  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -48,7 +49,7 @@ def test_a_fine_tune_follows_stocks_loss_curve(stock_nano, split, mps, simulate,
     """With the backbone learning too, stock soon leaves its own curve if the images change by one rounding."""
     settings = config.YoloxNano()
     settings.input_size = (192, 192)
-    batches = list(Augmented(Images(split, (192, 192), "val"), settings).epoch((0, 0), 2, 4, mosaic=True, workers=0))
+    batches = list(itertools.islice(Batches(Images(split, (192, 192), "val"), settings, 4).epoch((0, 0), True), 2))
 
     def curve(model, device, rate):
         trained = model.to(device).requires_grad_(False).get_submodule(part).requires_grad_()

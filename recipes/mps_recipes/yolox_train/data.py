@@ -102,7 +102,7 @@ class Images(CocoDataset):
         return np.ascontiguousarray(read_rgb(self.paths[index])[..., ::-1])
 
 
-class Augmented(Dataset):
+class _Augmented(Dataset):
     """Upstream's mosaic, mixup, colour and flips. Each sample has a seed, so a resumed run sees the same ones."""
 
     def __init__(self, images: Images, config: YoloxConfig) -> None:
@@ -116,10 +116,25 @@ class Augmented(Dataset):
         image, labels, *_ = self._samples[mosaic, index]
         return image.astype(np.uint8), labels
 
-    def epoch(self, seed: tuple[int, int], steps: int, batch_size: int, mosaic: bool, workers: int) -> DataLoader:
-        """Full batches, so that shapes stay steady: the last one starts on the images again."""
+    def __len__(self) -> int:
+        return len(self._samples)
+
+
+class Batches:
+    """Full batches, so that shapes stay steady: an epoch's last one starts on the images again."""
+
+    def __init__(self, images: Images, config: YoloxConfig, batch_size: int, workers: int = 0) -> None:
+        self.steps, self._batch_size = math.ceil(len(images) / batch_size), batch_size
+        self._samples = _Augmented(images, config)
+        self._keys: list[tuple[bool, int, int]] = []
+        # The workers stay, because on macOS each new one has to import torch.
+        self._loader = DataLoader(
+            self._samples, batch_size, sampler=self._keys, num_workers=workers, persistent_workers=workers > 0
+        )
+
+    def epoch(self, seed: tuple[int, int], mosaic: bool) -> DataLoader:
         generator = np.random.default_rng(seed)
-        order = np.resize(generator.permutation(len(self._samples)), steps * batch_size).tolist()
+        order = np.resize(generator.permutation(len(self._samples)), self.steps * self._batch_size).tolist()
         seeds = generator.integers(2**32, size=len(order)).tolist()
-        keys = [(mosaic, *pair) for pair in zip(order, seeds, strict=True)]
-        return DataLoader(self, batch_size, sampler=keys, num_workers=workers)
+        self._keys[:] = [(mosaic, *pair) for pair in zip(order, seeds, strict=True)]
+        return self._loader

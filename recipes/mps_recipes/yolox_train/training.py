@@ -11,7 +11,7 @@ from tqdm import tqdm
 from yolox.config import YoloxConfig
 
 from .average import Average
-from .data import Augmented, Images
+from .data import Batches, Images
 
 LOSSES = ("total_loss", "iou_loss", "conf_loss", "cls_loss", "l1_loss")
 _STEPS_PER_SIZE = 10
@@ -22,8 +22,9 @@ class Trainer:
         self, model: nn.Module, config: YoloxConfig, images: Images, *, batch_size: int, workers: int, seed: int
     ) -> None:
         self.model: Any = model
-        self._config, self._batch_size, self._workers, self._seed = config, batch_size, workers, seed
-        self._samples, self._steps = Augmented(images, config), math.ceil(len(images) / batch_size)
+        self._config, self._seed = config, seed
+        self._batches = Batches(images, config, batch_size, workers)
+        self._steps = self._batches.steps
         self._device = next(model.parameters()).device
         self._optimizer = config.get_optimizer(batch_size)
         self._schedule = config.get_lr_scheduler(config.basic_lr_per_img * batch_size, self._steps)
@@ -59,7 +60,7 @@ class Trainer:
         """Train for one epoch, and return its mean losses."""
         mosaic = self.uses_mosaic(epoch)
         self.model.train().head.use_l1 = not mosaic
-        batches = self._samples.epoch((self._seed, epoch), self._steps, self._batch_size, mosaic, self._workers)
+        batches = self._batches.epoch((self._seed, epoch), mosaic)
         total = torch.zeros(len(LOSSES), device=self._device)
         progress = tqdm(batches, f"Epoch {epoch + 1}", leave=False, disable=None)
         for number, (images, labels) in enumerate(progress, epoch * self._steps):
