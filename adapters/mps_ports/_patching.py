@@ -9,6 +9,7 @@ from ._changes import Change
 PORTS = {
     "scvi": ("cell2location",),
     "pyg": ("torch_geometric",),
+    "yolox": ("yolox", "peekingduck"),
 }
 
 applied: dict[str, list[Change]] = {}

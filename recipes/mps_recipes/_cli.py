@@ -4,11 +4,15 @@ import typer
 
 from .lymph_node.command import lymph_node
 from .pointnet.command import pointnet_classification, pointnet_segmentation
+from .yolox_demo.command import yolox_demo
+from .yolox_train.command import yolox_train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(lymph_node)
 app.command()(pointnet_classification)
 app.command()(pointnet_segmentation)
+app.command()(yolox_demo)
+app.command()(yolox_train)
 
 
 @app.callback()
