@@ -27,6 +27,12 @@ def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 
     return statistics.median(times[1:])
 
 
+def one_thread_milliseconds(work: Callable[[], object], device: torch.device, calls: int = 20) -> float:
+    """With the backward pass on the calling thread, which for small work saves much of the host's time."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return milliseconds(work, device, calls)
+
+
 def kernel_milliseconds(work: Callable[[], object], calls: int = 5) -> float:
     """The time per call for which an NVIDIA GPU is busy, without the gaps in which it waits for the host."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

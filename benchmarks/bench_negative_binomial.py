@@ -13,7 +13,7 @@ from pyro.distributions import GammaPoisson
 from torch import Tensor
 
 import mps_ops
-from _timing import hardware, kernel_milliseconds, milliseconds, verdict
+from _timing import hardware, kernel_milliseconds, milliseconds, one_thread_milliseconds, verdict
 from mps_ports._device import default_device
 
 SPOTS, GENES = 4035, 10_237
@@ -48,7 +48,9 @@ def main() -> None:
     exact = evaluate(pyro_likelihood, *inputs("cpu" if device.type == "mps" else device, torch.float64))
     arguments = inputs(device, torch.float32)
     print(f"{hardware(device)}; {SPOTS} x {GENES}, {counts.eq(0).float().mean():.0%} zeros")
-    print(f"{'':15}{'ms':>8}{'GPU ms':>8}   error against float64: value, gradients in log mean and log dispersion")
+    print(
+        f"{'':15}{'ms':>9}{'1 thread':>9}{'GPU':>9}   error against float64: value, gradients in log mean and log dispersion"
+    )
     times: dict[str, dict[str, float]] = {}
     contenders: dict[str, Likelihood] = {
         "mps_ops": fused_likelihood,
@@ -57,7 +59,10 @@ def main() -> None:
     }
     for name, likelihood in contenders.items():
         work = functools.partial(evaluate, likelihood, *arguments)
-        times[name] = {"by the clock": milliseconds(work, device)}
+        times[name] = {
+            "by the clock": milliseconds(work, device),
+            "on one thread": one_thread_milliseconds(work, device),
+        }
     # The profiler slows all later launches, so it runs last.
     for name, likelihood in contenders.items():
         work = functools.partial(evaluate, likelihood, *arguments)
@@ -67,8 +72,8 @@ def main() -> None:
             ((got.cpu().double() - want.cpu()) * scale).norm() / (want.cpu() * scale).norm()
             for got, want, scale in zip(work(), exact, (torch.ones(()), mean, dispersion), strict=True)
         ]
-        figures = "".join(f"{time:8.3f}" for time in times[name].values())
-        print(f"{name:15}{figures:16}   " + ", ".join(f"{error:.1e}" for error in errors))
+        figures = "".join(f"{time:9.3f}" for time in times[name].values())
+        print(f"{name:15}{figures:27}   " + ", ".join(f"{error:.1e}" for error in errors))
     met = [
         verdict(f"Times faster than {peer}, {measure}", times[peer][measure] / time, target)
         for peer, target in {"Pyro": 8, "torch.compile": 2}.items()

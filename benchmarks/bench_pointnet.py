@@ -22,7 +22,7 @@ from torch_geometric.nn import PointNetConv
 
 import _pointops
 import mps_ports.pyg
-from _timing import hardware, kernel_milliseconds, milliseconds, verdict
+from _timing import hardware, kernel_milliseconds, milliseconds, one_thread_milliseconds, verdict
 from mps_ports._device import default_device
 from mps_recipes.pointnet.networks import Classifier, Level
 
@@ -84,31 +84,41 @@ def searches(shapes: Tensor, scan: Tensor, device: torch.device) -> list[bool]:
     return met
 
 
+def training_step(conv: type, batch: Any, device: torch.device) -> Work:
+    model = Classifier(10, conv).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(batch), batch.y).backward()
+        optimizer.step()
+
+    to_profile[f"A training step: {conv.__name__}"] = step
+    return step
+
+
+def peak_bytes(step: Work, device: torch.device) -> int:
+    step()
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated()
+
+
 def training(shapes: Tensor, device: torch.device) -> list[bool]:
     batch = Batch.from_data_list([Data(pos=pos, y=torch.tensor([i % 10])) for i, pos in enumerate(shapes.cpu())])
-    batch, times, peaks = batch.to(device), [], []
-    print(f"\nA training step, with the same search\n{'':15}{'ms':>9}{'peak MB':>9}")
-    for conv in (mps_ports.pyg.PointNetConvMPS, PointNetConv):
-        model = Classifier(10, conv).to(device)
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
-
-        def step(model: Classifier = model, optimizer: torch.optim.Adam = optimizer) -> None:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(batch), batch.y).backward()
-            optimizer.step()
-
-        getattr(torch, device.type).empty_cache()
-        times.append(milliseconds(step, device, calls=10, rounds=5))
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            step()
-        to_profile[f"A training step: {conv.__name__}"] = step
-        peaks.append(
-            torch.cuda.max_memory_allocated() if device.type == "cuda" else torch.mps.driver_allocated_memory()
-        )
-        print(f"{conv.__name__:15}{times[-1]:9.2f}{peaks[-1] / 1e6:9.0f}")
-    faster = verdict("  Times faster", times[1] / times[0], 1.5)
-    return [faster, verdict("  Share of memory saved", 1 - peaks[0] / peaks[1], 0.4)]
+    getattr(torch, device.type).empty_cache()
+    steps = [training_step(conv, batch.to(device), device) for conv in (mps_ports.pyg.PointNetConvMPS, PointNetConv)]
+    ours, stock = (peak_bytes(step, device) / 1e6 for step in steps)
+    print(f"\nA training step with the same search: PointNetConvMPS, then stock\nPeak MB: {ours:.0f}, {stock:.0f}")
+    met = [verdict("  Share of memory saved", 1 - ours / stock, 0.4)]
+    for name, measure in (("By the clock", milliseconds), ("On one thread", one_thread_milliseconds)):
+        # In turns, because the host's speed drifts.
+        ours, stock = np.median([[measure(step, device, 4) for step in steps] for _ in range(5)], 0)
+        print(f"{name}, ms: {ours:.2f}, {stock:.2f}")
+        met.append(verdict("  Times faster", stock / ours, 1.5))
+    return met
 
 
 def on_the_cpu(shapes: Tensor) -> list[bool]:

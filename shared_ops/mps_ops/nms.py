@@ -66,7 +66,8 @@ def suppress(
         return _plain(boxes, scores, labels, wanted, threshold)
     images, capacity = scores.shape
     candidates, counts = labels.new_zeros(2, images)
-    keys, listed, ranked, kept = labels.new_empty(4, images, capacity)
+    keys, listed, ranked = labels.new_empty(3, images, capacity)
+    kept = labels.new_zeros(images, capacity)
     _LIBRARY.launch("nms_list", scores, wanted, candidates, keys, listed, capacity, kept.numel(), threads=kept.numel())
     rows = min(_GROUP_PAIRS // capacity, _LAUNCH_PAIRS // kept.numel(), capacity + _TILE - 1)
     span = max(rows // _TILE, 1) * _TILE

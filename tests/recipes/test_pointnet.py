@@ -49,10 +49,10 @@ def test_real_furniture(recipe, real_data):
     for number, (points, label) in enumerate(zip(furniture["pos"], furniture["classes"][furniture["y"]], strict=True)):
         Path("shapes", label).mkdir(parents=True, exist_ok=True)
         np.save(f"shapes/{label}/{number}.npy", points)
-    options = ("--points", 128, "--epochs", 12, "--batch-size", 12, "--out", "out")
+    options = ("--quick", "--epochs", 12, "--batch-size", 16, "--out", "out")
     assert recipe("pointnet-classification", "--data", "shapes", *options) is None
     found = metrics("out")
-    assert np.mean(found["history"]["held_out"][-3:]) > found["majority_accuracy"] + 0.2
+    assert found["accuracy"] > 1.5 * found["majority_accuracy"]
 
 
 def test_quick_segmentation(recipe):

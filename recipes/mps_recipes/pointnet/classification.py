@@ -17,7 +17,7 @@ from .training import Settings, Split, fit, plot_history
 
 MODELNET_URL = "http://3dvision.princeton.edu/projects/2014/3DShapeNets/ModelNet10.zip"
 EXAMPLE = Settings(epochs=200, batch_size=32, points=1024)
-QUICK = Settings(epochs=8, batch_size=8, points=192)
+QUICK = Settings(epochs=10, batch_size=8, points=192, anneal=True)
 
 
 def _shape_files(folder: Path) -> list[Path]:

@@ -19,7 +19,7 @@ from .training import Settings, Split, fit, plot_history
 
 SHAPENET_URL = ShapeNet.url
 EXAMPLE = Settings(epochs=30, batch_size=12)
-QUICK = Settings(epochs=8, batch_size=4)
+QUICK = Settings(epochs=10, batch_size=4, anneal=True)
 
 
 def _read_shape(path: Path) -> Data:

@@ -14,6 +14,8 @@ import mps_ports
 
 from .._run import Run
 
+_LEARNING_RATE = 0.001
+
 # The labels' names, the shapes to train on, and those held out.
 Split = tuple[list[str], list[Data], list[Data]]
 
@@ -22,6 +24,8 @@ class Settings(NamedTuple):
     epochs: int
     batch_size: int
     points: int | None = None
+    # A short run ends at a low learning rate, or its result would be mostly noise.
+    anneal: bool = False
 
     def but(self, **given: Any) -> "Settings":
         return self._replace(**{name: value for name, value in given.items() if value is not None})
@@ -57,7 +61,9 @@ def _epoch(
         batch = batch.to(device)
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(batch), batch.y)
-        loss.backward()
+        # With one device, a second thread for the backward pass only adds host time.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
         optimizer.step()
         losses.append(loss.detach())
     return torch.stack(losses).mean().item()
@@ -75,13 +81,16 @@ def fit(
 ) -> tuple[Tensor, dict[str, list[float]]]:
     """Train, with a checkpoint after every epoch. Returns the last predictions for ``held_out``, and the history."""
     model.to(run.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
-    # BatchNorm learns nothing from a last batch of one shape.
-    lone = len(shapes) % settings.batch_size == 1
-    loader = DataLoader(_Augmented(shapes, transform), settings.batch_size, shuffle=True, drop_last=lone)
+    optimizer = torch.optim.Adam(model.parameters(), lr=_LEARNING_RATE)
+    # A last batch of a few shapes would leave BatchNorm with poor statistics just before each evaluation.
+    whole, rest = divmod(len(shapes), settings.batch_size)
+    short = whole > 0 and rest <= settings.batch_size // 2
+    loader = DataLoader(_Augmented(shapes, transform), settings.batch_size, shuffle=True, drop_last=short)
     history: dict[str, list[float]] = {"loss": [], "held_out": []}
     with mps_ports.patch("pyg"), trange(1, settings.epochs + 1, desc="Epoch") as epochs:
         for epoch in epochs:
+            if settings.anneal:
+                optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 - 2 * (epoch - 0.5) / settings.epochs)
             history["loss"].append(_epoch(model, loader, optimizer, run.device, (epoch - 1) * len(loader)))
             state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
             if not all(tensor.isfinite().all() for tensor in state.values()):
