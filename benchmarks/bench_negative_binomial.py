@@ -48,9 +48,7 @@ def main() -> None:
     exact = evaluate(pyro_likelihood, *inputs("cpu" if device.type == "mps" else device, torch.float64))
     arguments = inputs(device, torch.float32)
     print(f"{hardware(device)}; {SPOTS} x {GENES}, {counts.eq(0).float().mean():.0%} zeros")
-    print(
-        f"{'':15}{'ms':>9}{'1 thread':>9}{'GPU':>9}   error against float64: value, gradients in log mean and log dispersion"
-    )
+    print(f"{'':15}{'ms':>9}{'1 thread':>9}{'GPU':>9}   errors of the value, by log mean and by log dispersion")
     times: dict[str, dict[str, float]] = {}
     contenders: dict[str, Likelihood] = {
         "mps_ops": fused_likelihood,
