@@ -12,7 +12,8 @@ from mps_ops.matmul import UNSAFE_LENGTH, matmul
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
-        weight.dim() != 2
+        not isinstance(input, Tensor)  # as when torch.fx traces
+        or weight.dim() != 2
         or not input.is_mps
         or max(input.numel() // max(1, input.shape[-1]), *weight.shape) < UNSAFE_LENGTH
     ):

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ._checks import same_device
+from ._checks import first_order_only, same_device
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._simota import CENTRE, Rule, example, shared_length, simota
@@ -81,7 +80,7 @@ class _Fused(torch.autograd.Function):
         return sums.sum(0)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         grad_outputs, grad_raw = (tensor.new_empty(tensor.shape) for tensor in tensors[:2])

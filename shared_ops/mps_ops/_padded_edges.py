@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ._checks import first_order_only
 from ._rows import launch_strips, strips
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
@@ -177,7 +177,7 @@ class _Layer(torch.autograd.Function):
         return activated if weight is None else torch.nn.functional.linear(activated, weight, bias)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, affine, weight = ctx.saved_tensors
         edges, norm, relu = ctx.edges, ctx.norm, ctx.relu

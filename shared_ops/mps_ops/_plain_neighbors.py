@@ -52,7 +52,9 @@ def _nearest(distances: Tensor, k: int) -> Tensor:
     return torch.stack([rows, columns[rows, places]], 1)
 
 
-def search(x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool) -> Tensor:
+def search(
+    x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool, flip: bool = False
+) -> Tensor:
     points, queries = x.points.T.contiguous(), y.points.T.contiguous()
     found = [points.new_empty(0, 2, dtype=torch.int64)]
     for rows, columns, mixed in _tiles(x, y):
@@ -65,4 +67,5 @@ def search(x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_s
         if most:
             pairs = _nearest(distances, most) if squared_radius is None else _within(distances, squared_radius, most)
             found.append(pairs + pairs.new_tensor([rows.start, columns.start]))
-    return torch.cat(found).T.contiguous()
+    edges = torch.cat(found).T
+    return (edges.flip(0) if flip else edges).contiguous()

@@ -150,6 +150,8 @@ def fps(x: Tensor, batch: Tensor | None = None, ratio: float = 0.5, random_start
     or is the cloud's first. ``batch`` gives each point's cloud and must be sorted.
     """
     clouds = Clouds.checked("fps", x, batch, ("x", "batch"))
+    if isinstance(ratio, Tensor) and ratio.numel() != 1:
+        raise ValueError(f"fps: ratio must be one number for all clouds, not {ratio.numel()}.")
     if not 0 < (ratio := float(ratio)) <= 1:
         raise ValueError(f"fps: ratio must be above 0 and at most 1, not {ratio}.")
     if clouds.count == 0:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._broadcast import as_matrix, blocks, matrix_shape, part, unexpanded, with_steps
-from ._checks import same_device
+from ._checks import first_order_only, same_device
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._special import log1p_minus, stirling_error, stirling_error_slope
@@ -125,7 +124,7 @@ class _LogProb(torch.autograd.Function):
         return _forward(x, m, a, shape, kernel)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Autograd sums each gradient over the axes along which its input was broadcast."""
         x, m, a = ctx.saved_tensors

@@ -46,6 +46,10 @@ inline int block_key(Search search, uint base) {
   return search.blocks ? box_key(search.query, search.boxes + block, search.blocks, search.dim) : 0;
 }
 
+// Where the two rows of the edge list start.
+inline uint query_row(long flip, long edges) { return flip ? uint(edges) : 0; }
+inline uint point_row(long flip, long edges) { return flip ? 0 : uint(edges); }
+
 kernel void block_boxes(device const float* points, device float* boxes, constant long& count, constant long& dim,
                         constant long& blocks, uint id [[thread_position_in_grid]]) {
   if (id >= uint(blocks)) return;
@@ -65,7 +69,8 @@ kernel void radius_search(
     device const float* points, device const long* batch, device const float* boxes, device const float* queries,
     device const long* query_batch, device int* counts, device const long* ends, device long* out,
     constant long& count, constant long& dim, constant long& batched, constant long& blocks, constant long& skip_self,
-    constant long& most, constant long& edges, constant long& begin, constant long& end, constant float& squared_radius,
+    constant long& most, constant long& flip, constant long& edges, constant long& begin, constant long& end,
+    constant float& squared_radius,
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
@@ -80,8 +85,8 @@ kernel void radius_search(
       const bool inside = candidate_key(search, block) < limit;
       const uint hits = votes(inside), slot = found + popcount(hits & ((1u << lane) - 1));
       if (edges && inside && slot < wanted) {
-        out[offset + slot] = long(id);
-        out[uint(edges) + offset + slot] = long(block * 32 + lane);
+        out[query_row(flip, edges) + offset + slot] = long(id);
+        out[point_row(flip, edges) + offset + slot] = long(block * 32 + lane);
       }
       found += popcount(hits);
     }
@@ -117,7 +122,8 @@ kernel void knn_search(
     device const float* points, device const long* batch, device const float* boxes, device const float* queries,
     device const long* query_batch, device int* counts, device const long* ends, device long* out,
     constant long& count, constant long& dim, constant long& batched, constant long& blocks, constant long& skip_self,
-    constant long& most, constant long& edges, constant long& begin, constant long& end, constant long& known,
+    constant long& most, constant long& flip, constant long& edges, constant long& begin, constant long& end,
+    constant long& known,
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
@@ -131,7 +137,7 @@ kernel void knn_search(
 
   Ranking ranking = {{INT_MAX, 0}, {INT_MAX, 0}, {-1, 0}, min(uint(ends[id]) - offset, 32u) - 1};
   if (known) {
-    const uint index = uint(out[uint(edges) + offset - 1]);
+    const uint index = uint(out[point_row(flip, edges) + offset - 1]);
     ranking.done = {distance_key(point(points, index, search.dim), search.query, search.dim), index};
   }
   // The nearest block goes first, so that most others can be skipped.
@@ -149,7 +155,7 @@ kernel void knn_search(
     }
   }
   if (lane <= ranking.last) {
-    out[offset + lane] = long(id);
-    out[uint(edges) + offset + lane] = long(ranking.mine.index);
+    out[query_row(flip, edges) + offset + lane] = long(id);
+    out[point_row(flip, edges) + offset + lane] = long(ranking.mine.index);
   }
 }

@@ -19,7 +19,9 @@ _FEWEST_FOR_BOXES = 4096
 _WORK_PER_LAUNCH = 4 * 10**9
 
 
-def _with_kernels(x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool) -> Tensor:
+def _with_kernels(
+    x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool, flip: bool = False
+) -> Tensor:
     library = _THREE_D if x.dim == 3 else _GENERAL
     blocks = -(-x.count // 32) if x.count >= _FEWEST_FOR_BOXES else 0
     boxes = x.points.new_empty(2 * x.dim, blocks) if blocks else x.points
@@ -35,7 +37,7 @@ def _with_kernels(x: Clouds, y: Clouds, most: int, squared_radius: float | None,
         step = max(8, _WORK_PER_LAUNCH // work)
         for begin in range(0, y.count, step):
             end = min(begin + step, y.count)
-            sizes = x.count, x.dim, batched, blocks, int(skip_self), most, edges, begin, end
+            sizes = x.count, x.dim, batched, blocks, int(skip_self), most, int(flip), edges, begin, end
             library.launch(name, *inputs, ends, out, *sizes, last, threads=32 * (end - begin))
 
     x.launch_inspection(library, counts, y.count)
@@ -59,7 +61,7 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     search, results = _with_kernels if kernel else _plain_neighbors.search, []
     for sizes, dim in (([3, 0, _FEWEST_FOR_BOXES], 3), ([40, 5, 70], 4)):
         x, y = probe_clouds(sizes, dim, device), probe_clouds([2, 2, 5], dim, device)
-        results += [search(x, y, 35, None, False), search(x, y, 20, 0.17, False), search(y, y, 3, None, True)]
+        results += [search(x, y, 35, None, False), search(x, y, 20, 0.17, False), search(y, y, 3, None, True, True)]
     return results
 
 
@@ -84,9 +86,13 @@ def _pair(op: str, x: Tensor, y: Tensor | None, batch_x: Tensor | None, batch_y:
     return pair
 
 
-def _search(x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool) -> Tensor:
+def _search(
+    x: Clouds, y: Clouds, most: int, squared_radius: float | None, skip_self: bool, flip: bool = False
+) -> Tensor:
     kernel = x.count and y.count and x.points.dtype == torch.float32 and _GATE.is_open(x.points.device)
-    return (_with_kernels if kernel else _plain_neighbors.search)(x, y, min(most, x.count), squared_radius, skip_self)
+    return (_with_kernels if kernel else _plain_neighbors.search)(
+        x, y, min(most, x.count), squared_radius, skip_self, flip
+    )
 
 
 def _whole_number(op: str, name: str, value: int) -> int:
@@ -112,18 +118,21 @@ def radius(
     batch_x: Tensor | None = None,
     batch_y: Tensor | None = None,
     max_num_neighbors: int = 32,
+    *,
+    flip: bool = False,
 ) -> Tensor:
     """For each point of ``y``, the first points of ``x`` in its cloud that are strictly nearer than ``r``.
 
     Returns (2, edges): indices into ``y`` and into ``x``, sorted by both. With ``y=None``, each point of
-    ``x`` searches among the others. Batches must be sorted.
+    ``x`` searches among the others. Batches must be sorted. ``flip`` swaps the two rows, which
+    afterwards would cost ``mps`` a new graph for every number of edges.
     """
     points, queries = _pair("radius", x, y, batch_x, batch_y)
     if not (r := float(r)) >= 0:
         raise ValueError(f"radius: r must be 0 or more, not {r}.")
     most = _whole_number("radius", "max_num_neighbors", max_num_neighbors)
     squared = r * r if r * r <= torch.finfo(points.points.dtype).max else math.inf
-    return _search(points, queries, most, squared, y is None)
+    return _search(points, queries, most, squared, y is None, flip)
 
 
 def knn(
@@ -133,16 +142,18 @@ def knn(
     batch_x: Tensor | None = None,
     batch_y: Tensor | None = None,
     cosine: bool = False,
+    *,
+    flip: bool = False,
 ) -> Tensor:
     """For each point of ``y``, the ``k`` nearest points of ``x`` in its cloud, or all if there are fewer.
 
     Returns (2, edges): indices into ``y`` and into ``x``, sorted by query, distance and index. With ``y=None``,
-    each point of ``x`` searches among the others. Batches must be sorted.
+    each point of ``x`` searches among the others. Batches must be sorted. ``flip`` swaps the two rows.
     """
     points, queries = _pair("knn", x, y, batch_x, batch_y)
     if cosine:
         points, queries = _directions(points, 0), _directions(queries, 1)
-    return _search(points, queries, _whole_number("knn", "k", k), None, y is None)
+    return _search(points, queries, _whole_number("knn", "k", k), None, y is None, flip)
 
 
 def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._checks import same_device
 from ._rows import fits_one_launch, launch_strips
@@ -44,7 +43,7 @@ def _forward(values: Tensor, index: Tensor, size: int, for_backward: bool, kerne
 
 
 def _backward(grad: Tensor, index: Tensor, winners: Tensor, ties: Tensor, kernel: bool) -> Tensor:
-    shares = grad / ties.to(grad.dtype)
+    shares = grad / ties.clamp(min=1)
     if not kernel:
         padded = torch.cat([shares, shares.new_zeros(1, shares.shape[1])])
         return padded.index_select(0, index.clamp(0, len(shares))).masked_fill_(~winners, 0)
@@ -72,10 +71,10 @@ class _SegmentMax(torch.autograd.Function):
         return out if kernel else out.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index, winners, ties = ctx.saved_tensors
-        return _backward(grad, index, winners, ties, ctx.kernel), None, None, None, None
+        # With create_graph the plain version serves, because autograd can follow it.
+        return _backward(grad, index, winners, ties, ctx.kernel and not torch.is_grad_enabled()), None, None, None, None
 
 
 def segment_max(values: Tensor, index: Tensor, size: int) -> Tensor:

@@ -133,3 +133,15 @@ def test_real_scans(real_data, mps, name, r):
     x = torch.tensor(np.load(real_data / f"scans/{name}.npz")["pos"])
     x = x[x.isfinite().all(1)]
     assert search(mps, x, x[::3001], None, None, 16, r) == clouds.neighbors(x, x[::3001], None, None, 16, r)
+
+
+def test_the_side_without_a_batch_is_cloud_zero(device):
+    x, batch = clouds.make([6, 5])
+    for batches in ((batch, None), (None, batch)):
+        assert search(device, x, x, *batches, 3) == clouds.neighbors(x, x, *batches, 3)
+
+
+def test_flip_swaps_the_rows(device):
+    x = torch.rand(50, 3, device=device)
+    assert torch.equal(knn(x, None, 40, flip=True), knn(x, None, 40).flip(0))
+    assert torch.equal(radius(x, x, 0.4, flip=True), radius(x, x, 0.4).flip(0))

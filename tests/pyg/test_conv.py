@@ -152,3 +152,15 @@ def test_no_product_meets_the_m1_bug(simulate, aggr):
     assert step(PointNetConvMPS).isfinite().all()
     with pytest.raises(mps_sim.SilentBugError, match="M1 and M2"):
         step(PointNetConv)
+
+
+def test_layers_of_the_wrong_width_and_second_derivatives_are_refused(mps):
+    x, pos, _, edge_index = (tensor.to(mps) for tensor in graph())
+    for width in (8, 32):
+        with pytest.raises(ValueError, match=f"{width} features, but gets 16"):
+            PointNetConvMPS(nn.Sequential(nn.Linear(7, 16), nn.BatchNorm1d(width))).to(mps)(x, pos, edge_index)
+    with pytest.raises(ValueError, match="takes 6 channels, but features and positions have 7"):
+        PointNetConvMPS(nn.Linear(6, 4)).to(mps)(x, pos, edge_index)
+    out = PointNetConvMPS(MLP([7, 8, 4])).to(mps)(x.requires_grad_(), pos, edge_index)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(out.sum(), x, create_graph=True)

@@ -157,6 +157,8 @@ def test_references_that_the_patch_cannot_see_work_too(mps):
     with mps_ports.patch("pyg"):
         for name, arguments in calls.items():
             assert torch.equal(hidden[name](*arguments), getattr(mps_ports.pyg, name)(*arguments))
+        with pytest.raises(ValueError, match="must be sorted"):
+            hidden["knn_graph"](x, 2, batch.flip(0))
 
 
 def test_interpolation(mps):
@@ -247,3 +249,35 @@ def test_spawned_loader_workers(tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     result = python(tmp_path / "workers.py")
     assert result.stdout.strip() == "[[1, 0, 1], [0, 1, 2]]", result.stderr
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_other_layers_can_still_be_scripted_and_traced(patched):
+    x, mlp = torch.randn(5, 3), MLP([3, 4, 2]).eval()
+    assert torch.equal(torch.jit.script(mlp)(x), mlp(x))
+    assert torch.equal(torch.fx.symbolic_trace(mlp.lins[0])(x), mlp.lins[0](x))
+    assert torch.equal(torch.jit.script(global_max_pool)(x, torch.zeros(5, dtype=torch.int64))[0], x.amax(0))
+
+
+@pytest.mark.parametrize("points", [8, 13])
+def test_a_batch_of_another_length(patched, mps, points):
+    with pytest.raises(ValueError, match=f"{points} points"):
+        DynamicEdgeConv(nn.Identity(), 2)(torch.rand(points, 3, device=mps), clouds.make([6, 6])[1].to(mps))
+
+
+def test_max_pooling_has_a_second_derivative(patched, mps):
+    def second(device):
+        x = torch.linspace(-1, 2, 12, device=device).view(6, 2).requires_grad_()
+        batch = torch.arange(6, device=device) // 3
+        out = global_max_pool(x.sin(), batch).square().sum()
+        (first,) = torch.autograd.grad(out, x, create_graph=True)
+        return torch.autograd.grad(out + first.square().sum(), x)[0]
+
+    assert relative_error(second(mps), second("cpu")) < 1e-6
+
+
+def test_max_pooling_of_nan_does_not_hang(patched, simulate):
+    simulate("2.14")
+    x, cluster = torch.tensor([[torch.nan], [1]], device="mps"), torch.arange(2, device="mps")
+    for pooled in (global_max_pool(x, cluster), torch_geometric.nn.max_pool_x(cluster, x, cluster, size=1)[0]):
+        assert pooled.isnan().tolist() == [[True], [False]]

@@ -5,8 +5,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import trimesh
+from torch_geometric.data import Batch, Data
 from torch_geometric.nn import PointNetConv
 
+import mps_ports
+import mps_sim
 from mps_recipes.pointnet import classification, files, segmentation, shapes
 from mps_recipes.pointnet.networks import Classifier
 
@@ -117,3 +120,13 @@ def test_all_bad_files_are_named_before_training(recipe, tmp_path):
     assert "a folder for each" in recipe("pointnet-classification", "--data", "shapes/box")
     Path("shapes/cone").mkdir()
     assert "cone needs at least one shape" in recipe("pointnet-classification", "--data", "shapes")
+
+
+def test_training_steps_bring_no_new_shapes(simulate):
+    model, steps = Classifier(2).to("mps"), []
+    for spread in (1.0, 1.0, 0.9, 0.8):
+        batch = Batch.from_data_list([Data(pos=torch.rand(32, 3) * spread) for _ in range(2)]).to("mps")
+        with mps_ports.patch("pyg"), mps_sim.count() as counts:
+            model(batch).sum().backward()
+        steps.append(set(counts["shape"]))
+    assert steps[1] == steps[2] == steps[3]

@@ -50,6 +50,11 @@ def _plan(conv: Any, x: Tensor | None, source: Any, target: Any, edge_index: Any
     if (loops or edge_index.shape[1]) < 2 or 0 in (source.shape[0], target.shape[0]):
         raise Unsupported("it has fewer than two edges")
     steps = list(steps_of(conv.local_nn))
+    width = source.shape[1] + (0 if x is None else x.shape[1])
+    if steps and isinstance(steps[0], LINEAR) and steps[0].weight.shape[1] != width:
+        raise ValueError(
+            f"local_nn takes {steps[0].weight.shape[1]} channels, but features and positions have {width}."
+        )
     widths = [size for step in steps if isinstance(step, LINEAR) for size in step.weight.shape]
     if not fits_one_launch(capacity(edge_index.shape[1] + loops), max(widths, default=1)):
         raise Unsupported("its messages are too many for one launch")

@@ -63,9 +63,7 @@ def knn_graph(
     batch_size: int | None = None,
 ) -> Tensor:
     """The edges between each point and its ``k`` nearest."""
-    flip = _flips(flow)
-    edges = mps_ops.knn(x, x if loop else None, k, batch, batch, cosine)
-    return edges.flip(0) if flip else edges
+    return mps_ops.knn(x, x if loop else None, k, batch, batch, cosine, flip=_flips(flow))
 
 
 def radius_graph(
@@ -79,9 +77,7 @@ def radius_graph(
     batch_size: int | None = None,
 ) -> Tensor:
     """The edges between each point and those nearer than ``r``."""
-    flip = _flips(flow)
-    edges = mps_ops.radius(x, x if loop else None, r, batch, batch, max_num_neighbors)
-    return edges.flip(0) if flip else edges
+    return mps_ops.radius(x, x if loop else None, r, batch, batch, max_num_neighbors, flip=_flips(flow))
 
 
 def knn_interpolate(

@@ -55,6 +55,8 @@ def steps_of(module: Any) -> Iterator[Step]:
 
 def _norm(module: Any, x: Tensor) -> Norm:
     """Describes one call of a BatchNorm1d, and counts it as that would."""
+    if module.num_features != x.shape[1]:
+        raise ValueError(f"A BatchNorm of local_nn has {module.num_features} features, but gets {x.shape[1]}.")
     tracking = module.training and module.track_running_stats
     if tracking:
         module.num_batches_tracked.add_(1)

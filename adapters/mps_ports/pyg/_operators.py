@@ -13,6 +13,8 @@ import mps_ops
 def _batch(ptr: Tensor | None, points: Tensor) -> Tensor | None:
     if ptr is None:
         return None
+    if (covered := int(ptr[-1])) != len(points):
+        raise ValueError(f"There are {len(points)} points, but the batch has {covered} entries.")
     return torch.searchsorted(ptr[1:].contiguous(), torch.arange(len(points), device=ptr.device), right=True)
 
 
@@ -64,7 +66,7 @@ def offsets(index: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
 
 
 def checked_offsets(batch: Tensor, size: int | None = None) -> Tensor:
-    """``index2ptr`` for the convolutions that search: once a batch has become offsets, its order cannot be checked."""
+    """``index2ptr`` for code that searches: once a batch has become offsets, its order cannot be checked."""
     on_host = batch.cpu().long()
     if (on_host.diff(prepend=on_host.new_zeros(1)) < 0).any():
         raise ValueError("batch must be sorted and not negative. Reorder the points by batch.argsort(stable=True).")

@@ -9,6 +9,7 @@ import torch
 import torch_geometric.nn as geometric
 import torch_geometric.typing as flags
 from torch import Tensor
+from torch_geometric.utils import scatter
 
 import mps_ops
 
@@ -59,7 +60,10 @@ def _with_safe_products(stock: Function) -> Function:
 
 
 def _linear_forward(self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight, self.bias)
+    # TorchScript compiles only the branch that it takes.
+    if not torch.jit.is_scripting():
+        return linear(x, self.weight, self.bias)
+    return torch.nn.functional.linear(x, self.weight, self.bias)
 
 
 @functools.wraps(stock_forward)
@@ -68,17 +72,18 @@ def _point_net_forward(self: Any, x: Any, pos: Any, edge_index: Any) -> Tensor:
     return (stock_forward if on_cpu else convolve)(self, x, pos, edge_index)
 
 
-def _with_segment_max(stock: Function) -> Function:
+def _is_row_maximum_on_mps(src: Any, index: Tensor, dim: int, reduce: str) -> bool:
+    if not (isinstance(src, Tensor) and src.is_mps and src.is_floating_point() and reduce in ("max", "amax")):
+        return False
+    return index.dim() == 1 and dim in (0, -src.dim()) and index.numel() > 0
+
+
+def _scatter(src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum") -> Tensor:
     """On ``mps``, torch's scattered maximum can hang on NaN."""
-
-    @functools.wraps(stock)
-    def scatter(src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum") -> Tensor:
-        by_row = index.dim() == 1 and dim in (0, -src.dim()) and index.numel() > 0
-        if not (src.is_mps and src.is_floating_point() and reduce in ("max", "amax") and by_row):
-            return stock(src, index, dim, dim_size, reduce)
-        return mps_ops.segment_max(src, index, int(index.int().max()) + 1 if dim_size is None else dim_size)
-
-    return scatter
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if _is_row_maximum_on_mps(src, index, dim, reduce):
+            return mps_ops.segment_max(src, index, int(index.int().max()) + 1 if dim_size is None else dim_size)
+    return scatter(src, index, dim, dim_size, reduce)
 
 
 def _searching_convolutions() -> Iterator[Change]:
@@ -101,8 +106,9 @@ def table() -> list[Change]:
         *(Replace(flags, flag, True) for name in OPERATORS if hasattr(flags, flag := f"WITH_{name.upper()}")),
         *(Rebind(stock, _function(name, stock)) for name, stock in functions.items()),
         *_searching_convolutions(),
+        *([Replace(_module("pool"), "index2ptr", checked_offsets)] if hasattr(flags, "WITH_FPS") else []),
         Replace(geometric.PointNetConv, "forward", _point_net_forward),
         Replace(geometric.Linear, "forward", _linear_forward),
-        *(Replace(m, "scatter", _with_segment_max(m.scatter)) for m in map(_module, ("pool.glob", "aggr.base"))),
+        *(Replace(_module(name), "scatter", _scatter) for name in ("aggr.base", "pool.glob", "pool.max_pool")),
         InSpawnedProcesses(),
     ]

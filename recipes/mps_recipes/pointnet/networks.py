@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP, global_max_pool
 
-from mps_ports.pyg import PointNetConvMPS, fps, knn_interpolate, radius
+from mps_ops import radius
+from mps_ports.pyg import PointNetConvMPS, fps, knn_interpolate
 
 
 class Level(NamedTuple):
@@ -26,7 +27,7 @@ class SetAbstraction(nn.Module):
     def forward(self, level: Level) -> Level:
         chosen = fps(level.pos, level.batch, self.ratio)
         centres, batch = level.pos[chosen], level.batch[chosen]
-        edges = radius(level.pos, centres, self.r, level.batch, batch, max_num_neighbors=64).flip(0)
+        edges = radius(level.pos, centres, self.r, level.batch, batch, max_num_neighbors=64, flip=True)
         return Level(self.conv((level.features, None), (level.pos, centres), edges), centres, batch)
 
 

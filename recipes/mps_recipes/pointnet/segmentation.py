@@ -9,7 +9,7 @@ import torch_geometric
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import ShapeNet
-from torch_geometric.transforms import Compose, RandomJitter, RandomRotate
+from torch_geometric.transforms import Compose, FixedPoints, RandomJitter, RandomRotate
 from torchmetrics.functional.classification import multiclass_jaccard_index
 
 from .._run import Run
@@ -18,6 +18,7 @@ from .networks import Segmenter
 from .training import Settings, Split, fit, plot_history
 
 SHAPENET_URL = ShapeNet.url
+_MOST_POINTS = 2560
 EXAMPLE = Settings(epochs=30, batch_size=12)
 QUICK = Settings(epochs=10, batch_size=4, anneal=True)
 
@@ -81,7 +82,10 @@ def main(run: Run, folder: Path | None, category: str, settings: Settings) -> No
         return torch.stack(scores).mean(1)
 
     with run.step("Train"):
-        augment = Compose([RandomJitter(0.01), *(RandomRotate(15, axis) for axis in range(3))])
+        # With one number of points in all shapes, mps compiles each layer once instead of for every batch.
+        points = min(_MOST_POINTS, max(shape.num_nodes for shape in training))
+        resample = FixedPoints(points, replace=False, allow_duplicates=True)
+        augment = Compose([resample, RandomJitter(0.01), *(RandomRotate(15, axis) for axis in range(3))])
         model = Segmenter(len(parts))
         predictions, history = fit(
             run, model, training, augment, held_out, lambda p: ious(p).mean().item(), settings, parts
