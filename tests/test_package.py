@@ -20,3 +20,9 @@ def test_a_missing_extra_names_the_install_command(hidden, code, extra):
     result = python("-c", f"import sys; sys.modules['{hidden}'] = None; {code}")
     assert result.returncode == 1
     assert f'pip install ".[{extra}]"' in result.stderr
+
+
+@pytest.mark.parametrize("port", ["scvi", "pyg"])
+def test_a_torch_without_torchscript_is_named(port):
+    result = python("-c", f"import torch; vars(torch.jit).pop('script', None); import mps_ports.{port}")
+    assert 'pip install "torch<2.16"' in result.stderr

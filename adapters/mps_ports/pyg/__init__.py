@@ -1,8 +1,9 @@
 """PyTorch Geometric's point-cloud functions and PointNetConv, on ``mps`` and with no compiled extension."""
 
-from .._extras import require
+from .._extras import import_framework, require
 
 require("pyg", "torch_geometric")
+import_framework("torch_geometric")
 
 from ._conv import PointNetConvMPS  # noqa: E402
 from ._functions import fps, knn, knn_graph, knn_interpolate, nearest, radius, radius_graph  # noqa: E402

@@ -1,9 +1,8 @@
 """Make cell2location importable: it needs a helper that Pyro dropped in 1.9.2."""
 
-import importlib
 import operator
 
-from .._extras import require
+from .._extras import import_framework, require
 
 require("scvi", "cell2location")
 
@@ -13,4 +12,4 @@ def _deep_getattr(owner: object, path: str) -> object:
 
 
 for _name in ("pyro.infer.autoguide.utils", "pyro.infer.autoguide.guides"):
-    vars(importlib.import_module(_name)).setdefault("deep_getattr", _deep_getattr)
+    vars(import_framework(_name)).setdefault("deep_getattr", _deep_getattr)

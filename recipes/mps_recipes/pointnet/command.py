@@ -5,12 +5,17 @@ from typing import Annotated
 
 from typer import Option
 
-from mps_ports._extras import require
+from mps_ports._extras import import_framework, require
 
 from .._options import Device, Out, Quick, Seed
 
 BatchSize = Annotated[int | None, Option(min=2, help="Shapes in a batch.", show_default="the example's")]
 Epochs = Annotated[int | None, Option(min=1, help="Passes over the training set.", show_default="the example's")]
+
+
+def _require() -> None:
+    require("pyg", "torch_geometric", "torchmetrics", "trimesh")
+    import_framework("torch_geometric")
 
 
 def pointnet_classification(
@@ -26,7 +31,7 @@ def pointnet_classification(
     points: Annotated[int | None, Option(min=16, help="Points sampled from each shape.", show_default="1024")] = None,
 ) -> None:
     """Classify shapes with PointNet++, by default those of ModelNet10."""
-    require("pyg", "torch_geometric", "torchmetrics", "trimesh")
+    _require()
     from .._run import Run
     from . import classification
 
@@ -49,7 +54,7 @@ def pointnet_segmentation(
     batch_size: BatchSize = None,
 ) -> None:
     """Segment shapes into parts with PointNet++, by default ShapeNet's airplanes."""
-    require("pyg", "torch_geometric", "torchmetrics", "trimesh")
+    _require()
     from .._run import Run
     from . import segmentation
 
