@@ -1,6 +1,19 @@
 """Ports of scientific PyTorch models to Apple GPUs. Each framework has a subpackage."""
 
+from typing import TYPE_CHECKING, Any
+
 from ._patching import patch, unpatch
-from ._status import status
+
+if TYPE_CHECKING:
+    from ._status import status
 
 __all__ = ["patch", "status", "unpatch"]
+
+
+def __getattr__(name: str) -> Any:
+    """``status`` imports torch, and the doctor must start even where torch cannot."""
+    if name != "status":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._status import status
+
+    return status

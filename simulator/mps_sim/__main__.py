@@ -1,11 +1,29 @@
 """``python -m mps_sim``: run a script or a module with the simulated device installed."""
 
 import argparse
+import functools
 import runpy
 import sys
+from collections.abc import Callable
+from multiprocessing import spawn
 from pathlib import Path
+from typing import Any
 
 from . import install
+
+
+class _CallOnArrival:
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call, ()
+
+
+def _also_in_spawned_processes(call: Callable[[], None]) -> None:
+    """On a Mac they have the device too. A new process unpickles its parent's settings before all else."""
+    stock = spawn.get_preparation_data
+    vars(spawn)["get_preparation_data"] = lambda name: stock(name) | {__package__: _CallOnArrival(call)}
 
 
 def main() -> None:
@@ -24,10 +42,12 @@ def main() -> None:
     target = options.command[0]
     if not options.module and not Path(target).exists():
         parser.error(f"there is no script {target}")
+    as_asked = functools.partial(install, options.torch, silent_bugs=not options.no_silent_bugs)
     try:
-        install(options.torch, silent_bugs=not options.no_silent_bugs)
+        as_asked()
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
+    _also_in_spawned_processes(as_asked)
 
     sys.argv = options.command
     if options.module:

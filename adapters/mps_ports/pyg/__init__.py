@@ -1,8 +1,10 @@
 """PyTorch Geometric's point-cloud functions and PointNetConv, on ``mps`` and with no compiled extension."""
 
 from .._extras import import_framework, require
+from .._releases import warn_if_untested
 
 require("pyg", "torch_geometric")
+warn_if_untested("pyg")
 import_framework("torch_geometric")
 
 from ._conv import PointNetConvMPS  # noqa: E402

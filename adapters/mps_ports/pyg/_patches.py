@@ -15,10 +15,10 @@ import mps_ops
 
 from .._changes import Change, Rebind, Replace
 from .._products import SplitProducts, linear
+from .._workers import in_spawned_processes
 from . import _functions
 from ._conv import convolve, stock_forward
 from ._operators import OPERATORS, Operators, checked_offsets
-from ._workers import InSpawnedProcesses
 
 Function = Callable[..., Any]
 
@@ -110,5 +110,5 @@ def table() -> list[Change]:
         Replace(geometric.PointNetConv, "forward", _point_net_forward),
         Replace(geometric.Linear, "forward", _linear_forward),
         *(Replace(_module(name), "scatter", _scatter) for name in ("aggr.base", "pool.glob", "pool.max_pool")),
-        InSpawnedProcesses(),
+        in_spawned_processes("pyg"),
     ]

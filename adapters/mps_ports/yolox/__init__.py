@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .._releases import warn_if_untested
 from ._head import port
 from ._postprocess import postprocess
 
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     from ._detector import Detector
 
 __all__ = ["Detector", "port", "postprocess"]
+
+warn_if_untested("yolox")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,131 @@
+"""A small probe for each known bug of torch's ``mps`` backend. Each runs on the device and on the CPU."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .findings import OK, SKIPPED, WARNING, Finding
+
+Case = Callable[[torch.device], Tensor]
+
+
+class Bug(NamedTuple):
+    issue: int | None
+    effect: str
+    case: Case | str  # or why it has no probe
+
+
+def _random(device: torch.device, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device)
+
+
+def _integers(device: torch.device, start: int, step: int, count: int) -> Tensor:
+    return (start + step * torch.randperm(count, generator=torch.Generator().manual_seed(0))).to(device)
+
+
+def _long_product(device: torch.device, *batch: int) -> Tensor:
+    """Fresh memory is zero and would hide the bug, so large values follow each operand."""
+    length = 32_769
+    count = torch.Size([*batch, 16, length]).numel()
+    left, right = (torch.cat([torch.ones(count), torch.full((4096,), 1e3)]).to(device)[:count] for _ in range(2))
+    return left.view(*batch, 16, length) @ right.view(*batch, length, 16)
+
+
+def _mask(device: torch.device) -> Tensor:
+    values = _random(device, 2_000_000)
+    return torch.cat([values[values > limit] for limit in (1, 1.5, 2, 2.5)])
+
+
+def _convolution_gradient(device: torch.device) -> Tensor:
+    weight = torch.ones(2, 1, 1, 1, device=device, requires_grad=True)
+    return torch.autograd.grad(functional.conv2d(_random(device, 65_540, 1, 1, 2).abs(), weight).sum(), weight)[0]
+
+
+def _source_of_copy(device: torch.device) -> Tensor:
+    source = _random(device, 64)
+    torch.empty(66, dtype=torch.float16)[2:].copy_(source)
+    return source
+
+
+def _untouched_by_sampling(device: torch.device) -> Tensor:
+    return (torch.zeros(8, 6, device=device).T.uniform_(1, 2) == 0).float()
+
+
+def _where(device: torch.device) -> Tensor:
+    values = _random(device, 8, 12)
+    return torch.where((values > 0).T[::2], values.T[1::2], _random(device, 6, 8))
+
+
+def _batch_norm_gradients(device: torch.device) -> Tensor:
+    leaves = x, weight = _random(device, 4, 5, 6, 3).requires_grad_(), _random(device, 3).requires_grad_()
+    out = functional.batch_norm(x.permute(0, 3, 1, 2), None, None, weight, training=True)
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(out, leaves, _random(device, 4, 3, 5, 6))])
+
+
+def _linear(device: torch.device, *shape: int) -> Tensor:
+    return functional.linear(_random(device, *shape), _random(device, 16, shape[-1]), _random(device, 16))
+
+
+BUGS = {
+    "strided lgamma": Bug(132605, "lgamma ignores strides", lambda d: (_random(d, 5, 7).abs() + 3).T.lgamma()),
+    "long matmul": Bug(193487, "a product over 32,767 or more terms reads past its operands", _long_product),
+    "long batched matmul": Bug(195163, "bmm does so too", lambda d: _long_product(d, 2)),
+    "large mask": Bug(178079, "indexing by a large mask is now and then wrong", _mask),
+    "strided conv weight": Bug(
+        192212,
+        "a convolution with a strided weight is wrong",
+        lambda d: functional.conv2d(_random(d, 2, 4, 9, 9), _random(d, 5, 4, 3, 3, 3)[:, :, 1]),
+    ),
+    "conv of a slice": Bug(
+        169342,
+        "a convolution of a slice of the channels is wrong",
+        lambda d: functional.conv2d(_random(d, 2, 8, 9, 9).chunk(2, 1)[1], _random(d, 5, 4, 3, 3)),
+    ),
+    "conv of a huge batch": Bug(96225, "the weight gradient is wrong from 65,536 images on", _convolution_gradient),
+    "copy to float64": Bug(
+        197715,
+        "a copy into a float64 CPU tensor writes nothing",
+        lambda d: torch.zeros(8, dtype=torch.float64).copy_(_random(d, 8)),
+    ),
+    "copy with a cast": Bug(189563, "a copy to the CPU that changes the dtype overwrites its source", _source_of_copy),
+    "strided sampling": Bug(165267, "in-place sampling leaves a strided tensor as it was", _untouched_by_sampling),
+    "strided where": Bug(150967, "where is wrong on transposed or sliced input", _where),
+    "strided softplus": Bug(
+        131736, "softplus is wrong on transposed input", lambda d: functional.softplus(_random(d, 5, 7).T)
+    ),
+    "softplus tail": Bug(
+        None, "softplus is zero below -16.6", lambda d: functional.softplus(_random(d, 8) - 25).cpu().log()
+    ),
+    "log1p near zero": Bug(None, "log1p loses small arguments", lambda d: (_random(d, 8) * 1e-9).log1p() * 1e9),
+    "permuted BatchNorm": Bug(175189, "BatchNorm's gradients are wrong on permuted input", _batch_norm_gradients),
+    "linear of a huge batch": Bug(189495, "3-D input is corrupted past 65,536 batches", lambda d: _linear(d, 65_600, 2, 4)),
+    "linear of 3-D input": Bug(192934, "the bias is lost in virtual machines", lambda d: _linear(d, 2, 64, 128)),
+    "int64 amax": Bug(187976, "amax of int64 gives 0 for some lengths", lambda d: _integers(d, -1, -1, 100).amax()),
+    "strided sort": Bug(175187, "sort ignores strides", lambda d: _random(d, 9, 14).T[::2].sort().values),
+    "int64 sort": Bug(155560, "sort is wrong past 256 int64 values", lambda d: _integers(d, 0, 1, 1000).sort().values),
+    "int64 unique": Bug(
+        195595,
+        "unique gives a wrong inverse for values above 2^24",
+        lambda d: _integers(d, 2**30, 1, 64).unique(return_inverse=True)[1],
+    ),
+    "non_blocking upload": Bug(139550, "the upload can outlive its source", "it would read freed memory"),
+    "scatter_reduce of NaN": Bug(196203, "amax, amin and prod never return", "it would hang the GPU"),
+    "huge reductions": Bug(194082, "sums are wrong past 2^32 elements", "it would take gigabytes"),
+    "two threads": Bug(197805, "two threads that use mps can crash the process", "it would race inside Metal"),
+}
+
+
+def probe(bug: Bug, device: torch.device) -> Finding:
+    """A bug is a warning and no problem: the ports steer clear of it, but the user's own code can meet it."""
+    about = bug.effect + (f" ({bug.issue})" if bug.issue else "")
+    if isinstance(bug.case, str):
+        return Finding(SKIPPED, f"not probed, as {bug.case}: {about}", {"issue": bug.issue})
+    expected, actual = bug.case(torch.device("cpu")), bug.case(device).cpu()
+    exact = not expected.is_floating_point()
+    same = actual.shape == expected.shape and (actual.equal(expected) if exact else actual.allclose(expected, 2e-3, 2e-3))
+    if same:
+        return Finding(OK, "not seen", {"issue": bug.issue})
+    return Finding(WARNING, f"present: {about}", {"issue": bug.issue})

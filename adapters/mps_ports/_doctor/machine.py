@@ -1,0 +1,93 @@
+"""What can be told of this machine without importing torch."""
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from typing import NamedTuple
+
+from .._patching import PORTS, is_installed
+from .._releases import installed, outside
+from .findings import OK, PROBLEM, SKIPPED, WARNING, Finding
+
+# What each variable does when it is on, and how bad that is.
+_SWITCHES = {
+    "PYTORCH_ENABLE_MPS_FALLBACK": (WARNING, "missing operators run slowly on the CPU; the ports do not need it"),
+    "PYTORCH_MPS_FAST_MATH": (PROBLEM, "kernels lose accuracy and can miss NaN; unset it"),
+    "PYTORCH_MPS_PREFER_METAL": (WARNING, "matrix products take another route than torch's usual one"),
+    "PYTORCH_MPS_METAL_VERSION": (WARNING, "the kernels are written for Metal 3.1"),
+    "MPS_PORTS_STRICT": (WARNING, "a kernel that fails its check raises, and its plain version does not take over"),
+}
+# The oldest macOS for each release of torch from this one on.
+_OLDEST_MACOS = {(2, 7): 13, (2, 9): 14, (2, 16): 15}
+
+
+class Mac(NamedTuple):
+    chip: str
+    macos: str
+    apple_silicon: bool
+    intel_python: bool
+
+
+def _sysctl(name: str) -> str:
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+
+
+def this_mac() -> Mac | None:
+    """From sysctl, since to an Intel Python the platform module shows an Intel Mac, and may show macOS 10.16."""
+    if sys.platform != "darwin":
+        return None
+    chip, macos, arm = map(_sysctl, ("machdep.cpu.brand_string", "kern.osproductversion", "hw.optional.arm64"))
+    return Mac(chip, macos, arm == "1", platform.machine() == "x86_64")
+
+
+def why_no_mps(mac: Mac | None, torch_release: tuple[int, ...], built: bool) -> str:
+    if mac is None:
+        return "this is not a Mac"
+    if not mac.apple_silicon:
+        return "this Mac has an Intel chip, and the ports need Apple silicon"
+    if mac.intel_python:
+        return "this is an Intel Python under Rosetta; install an arm64 Python, and make a new environment with it"
+    if not built:
+        return "this torch was built for the CPU only; reinstall it with: pip install --force-reinstall torch"
+    oldest = max((macos for release, macos in _OLDEST_MACOS.items() if release <= torch_release), default=13)
+    if mac.macos and int(mac.macos.partition(".")[0]) < oldest:
+        return f"this torch needs macOS {oldest} or later, and this is {mac.macos}; update macOS or use an older torch"
+    return "Metal offers torch no GPU, as in some virtual machines and sandboxes"
+
+
+def hardware() -> dict[str, Finding]:
+    mac, memory = this_mac(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    python = f"{platform.python_version()} for {platform.machine()}"
+    fault = why_no_mps(mac, (), False) if mac and (mac.intel_python or not mac.apple_silicon) else None
+    return {
+        "chip": Finding(OK, f"{mac.chip if mac else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GB"),
+        "system": Finding(OK, f"macOS {mac.macos}" if mac else platform.platform()),
+        "python": Finding(PROBLEM, f"{python}: {fault}") if fault else Finding(OK, python),
+    }
+
+
+def versions() -> dict[str, Finding]:
+    found = {"mps-ports": Finding(OK, importlib.metadata.version("mps-ports"))}
+    for port in ("torch", *PORTS):
+        for name, release in installed(port).items():
+            fault = outside(port, name, release)
+            found[name] = Finding(WARNING if fault else OK, fault or release, {"version": release})
+        if port in PORTS and not is_installed(port):
+            found[PORTS[port][0]] = Finding(SKIPPED, f'not installed; for this port, run: pip install ".[{port}]"')
+    return found
+
+
+def settings() -> dict[str, Finding]:
+    found = {}
+    for name, value in sorted(os.environ.items()):
+        if name in _SWITCHES and value not in ("", "0"):
+            found[name] = Finding(_SWITCHES[name][0], f"{value}: {_SWITCHES[name][1]}")
+        elif name == "PYTORCH_MPS_HIGH_WATERMARK_RATIO" and not value.strip("0."):
+            found[name] = Finding(WARNING, f"{value}: with no limit, running out of memory can freeze the Mac")
+        elif name.startswith(("MTL_", "METAL_")):
+            found[name] = Finding(WARNING, f"{value}: Metal's debugging aids slow every launch")
+        elif name.startswith(("PYTORCH_MPS_", "MPS_PORTS_")):
+            found[name] = Finding(OK, value)
+    return found or {"variables": Finding(OK, "none is set that changes mps or the ports")}

@@ -1,0 +1,61 @@
+"""Run a port on the device and stock on the CPU, through what a user would call.
+
+Each port has a module here, with ``WORK``, which says what runs, a ``TOLERANCE``, and ``prepare(device)``.
+That returns stock's work and then the port's, as functions that give tensors to compare.
+"""
+
+import functools
+import importlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..._device import default_device
+from ..findings import OK, PROBLEM, SKIPPED, Check, Finding
+
+Work = Callable[[], list[Tensor]]
+
+
+class NoTrial(Exception):
+    """The message says why this installation has nothing to compare."""
+
+
+def _timed(work: Work) -> tuple[list[Tensor], float]:
+    """The first run's results, and the time of a second, for which everything is compiled."""
+    results = [result.detach().cpu().clone() for result in work()]
+    start = time.perf_counter()
+    for result in work():
+        result.cpu()
+    return results, time.perf_counter() - start
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    error = (actual.double() - expected.double()).norm() / expected.double().norm()
+    return float(error.nan_to_num(math.inf, math.inf))
+
+
+def trial(port: str, device: torch.device) -> Finding:
+    module = importlib.import_module(f".{port}", __package__)
+    torch.manual_seed(0)
+    try:
+        (expected, stock_seconds), (actual, seconds) = map(_timed, module.prepare(device))
+    except NoTrial as reason:
+        return Finding(SKIPPED, str(reason))
+    error = max(_error(*pair) for pair in zip(actual, expected, strict=True))
+    text = (
+        f"{module.WORK}\nrelative error {error:.1e} (limit {module.TOLERANCE:.0e}); "
+        f"{seconds:.3f} s on {device}, and {stock_seconds:.3f} s in stock on the CPU"
+    )
+    figures = {"device": device.type, "seconds": seconds, "stock_seconds": stock_seconds, "limit": module.TOLERANCE}
+    # JSON has no infinity.
+    figures["error"] = error if math.isfinite(error) else None
+    return Finding(OK if error <= module.TOLERANCE else PROBLEM, text, figures)
+
+
+def checks(port: str) -> Iterator[Check]:
+    yield Check("ports", port, functools.partial(trial, port, default_device()))

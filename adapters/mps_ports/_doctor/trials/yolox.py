@@ -1,0 +1,39 @@
+"""A YOLOX head's loss, gradients and decoding, and the postprocessing."""
+
+import copy
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...yolox import port, postprocess
+from . import NoTrial, Work
+
+_IMAGES, _SIDE, _CLASSES, _BOXES = 4, 192, 8, 6
+WORK = f"a head's loss, gradients and decoding, and postprocess, for {_IMAGES} images of {_SIDE} × {_SIDE}"
+TOLERANCE = 1e-3
+
+
+def _step(head: Any, finish: Any, labels: Tensor, prediction: Tensor, *features: Tensor) -> list[Tensor]:
+    loss = head.train()(features, labels, labels.new_zeros(_IMAGES, 3, _SIDE, _SIDE))[0]
+    gradients = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(head.parameters()))])
+    with torch.no_grad():
+        # An untrained head's scores are all but tied, so postprocess gets a prediction of its own.
+        return [loss, gradients, head.eval()(features), torch.cat(finish(prediction.clone(), _CLASSES, 0.5))]
+
+
+def prepare(device: torch.device) -> tuple[Work, Work]:
+    if importlib.util.find_spec("yolox") is None:
+        raise NoTrial("PeekingDuck's copy of YOLOX cannot train; the trial needs the yolox extra")
+    from yolox import models, utils
+
+    head = (getattr(models, "YoloxHead", None) or models.YOLOXHead)(_CLASSES, 1 / 16)
+    labels = torch.rand(_IMAGES, _BOXES, 5) * torch.tensor([_CLASSES, _SIDE - 40, _SIDE - 40, 30, 30])
+    labels = labels.floor() + torch.tensor([0, 20.3, 20.3, 16, 16])
+    prediction = torch.rand(_IMAGES, 500, 5 + _CLASSES)
+    prediction[..., :4] = 64 + prediction[..., :4] * 64
+    inputs = labels, prediction, *(torch.randn(_IMAGES, 2 * n, _SIDE // n, _SIDE // n) for n in head.strides)
+    on_device = port(copy.deepcopy(head)).to(device), postprocess, *(tensor.to(device) for tensor in inputs)
+    return functools.partial(_step, head, utils.postprocess, *inputs), functools.partial(_step, *on_device)
