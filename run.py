@@ -9,6 +9,7 @@ It needs only Python 3.11 or later, and installs nothing outside the folder .ven
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -53,6 +54,8 @@ def set_up() -> None:
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"mps-ports needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+    if platform.system() == "Darwin" and platform.machine() != "arm64":
+        sys.exit("This is an Intel Python, for which pip has no recent torch. On Apple silicon, use an arm64 Python.")
     if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
         sys.exit(__doc__)
     try:

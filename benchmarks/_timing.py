@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import torch
 
+from mps_ports._device import gpu_name
+
 
 def hardware(device: torch.device) -> str:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} on {platform.platform()}"
-    return f"{name}, torch {torch.__version__}"
+    return f"{gpu_name(device) or device.type} on {platform.platform()}, torch {torch.__version__}"
 
 
 def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 20, rounds: int = 7) -> float:

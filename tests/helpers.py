@@ -1,12 +1,23 @@
 import importlib
+import os
 import pkgutil
 import subprocess
 import sys
 
+import pytest
+
 import mps_ops
 from mps_ops._runtime.launcher import Library
+from mps_ports._patching import PORTS, is_installed
 
 HEADER = "#include <metal_stdlib>\nusing namespace metal;\n"
+
+
+def needs(port):
+    return pytest.mark.skipif(not is_installed(port), reason=f"needs the {port} extra")
+
+
+EACH_PORT = [pytest.param(port, marks=needs(port)) for port in PORTS]
 
 
 def relative_error(actual, expected, floor=0.0):
@@ -27,4 +38,6 @@ def shipped_libraries():
 
 
 def python(*arguments, **options):
+    # Compiling umap, which cell2location imports and no test runs, would take many seconds.
+    options.setdefault("env", os.environ | {"NUMBA_DISABLE_JIT": "1"})
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)

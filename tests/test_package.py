@@ -1,11 +1,12 @@
 import pytest
 
-from helpers import python
+from helpers import needs, python
 
 
 def test_the_packages_import_no_framework():
-    frameworks = "{'pyro', 'scvi', 'cell2location', 'lightning', 'mps_sim', 'matplotlib'}"
-    result = python("-c", f"import sys, mps_ports, mps_ops; print({frameworks} & set(sys.modules))")
+    frameworks = {"pyro", "scvi", "cell2location", "careamics", "lightning", "torch_geometric", "yolox"}
+    frameworks |= {"mps_sim", "matplotlib", "typer"}
+    result = python("-c", f"import sys, mps_ports.__main__, mps_ops; print({frameworks} & set(sys.modules))")
     assert result.stdout.strip() == "set()", result.stderr
 
 
@@ -22,7 +23,7 @@ def test_a_missing_extra_names_the_install_command(hidden, code, extra):
     assert f'pip install ".[{extra}]"' in result.stderr
 
 
-@pytest.mark.parametrize("port", ["scvi", "pyg"])
+@pytest.mark.parametrize("port", [pytest.param(port, marks=needs(port)) for port in ("scvi", "pyg")])
 def test_a_torch_without_torchscript_is_named(port):
     result = python("-c", f"import torch; vars(torch.jit).pop('script', None); import mps_ports.{port}")
     assert 'pip install "torch<2.16"' in result.stderr

@@ -1,9 +1,18 @@
-"""The device that a port uses when none is named."""
+"""The device that a port uses when none is named, and what it is called."""
 
 import torch
+
+from ._mac import this_mac
 
 
 def default_device() -> torch.device:
     if torch.backends.mps.is_available():
         return torch.device("mps")
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def gpu_name(device: torch.device) -> str | None:
+    """None for the CPU, and for an ``mps`` device that is not a Mac's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return mac.chip if device.type == "mps" and (mac := this_mac()) else None

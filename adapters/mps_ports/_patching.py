@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 
 from ._changes import Change
+from ._releases import installed
 
 # Each port, and the packages of which it needs one. ``mps_ports.PORT._patches.table()`` lists its changes.
 PORTS = {
@@ -23,6 +24,18 @@ def _check_names(names: tuple[str, ...]) -> None:
     for name in names:
         if not isinstance(name, str) or name not in PORTS:
             raise ValueError(f"There is no port named {name!r}. The ports are: {', '.join(PORTS)}.")
+
+
+def _checked_table(port: str) -> list[Change]:
+    try:
+        table: list[Change] = importlib.import_module(f"mps_ports.{port}._patches").table()
+        for change in table:
+            change.check()
+    except (AttributeError, ImportError) as error:
+        releases = ", ".join(f"{name} {release}" for name, release in installed(port).items())
+        error.add_note(f"mps-ports cannot patch {releases or port}, and has changed nothing.")
+        raise
+    return table
 
 
 class Patched:
@@ -49,10 +62,7 @@ def patch(*names: str) -> Patched:
     """
     _check_names(names)
     wanted = [name for name in names or filter(is_installed, PORTS) if name not in applied]
-    tables = {name: importlib.import_module(f"mps_ports.{name}._patches").table() for name in wanted}
-    for table in tables.values():
-        for change in table:
-            change.check()
+    tables = {name: _checked_table(name) for name in wanted}
     for name, table in tables.items():
         applied[name] = []
         for change in table:

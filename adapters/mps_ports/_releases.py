@@ -18,7 +18,7 @@ _warned: set[str] = set()
 
 def installed(port: str) -> dict[str, str]:
     """The release of each of the port's distributions that is installed. Nothing is imported."""
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in TESTED[port]}
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in TESTED.get(port, ())}
     return {name: distribution.version for name, distribution in found.items() if distribution}
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 import matplotlib.pyplot as plt
 import torch
 
-from mps_ports._device import default_device
+from mps_ports._device import default_device, gpu_name
 from mps_ports._files import staged
 
 
@@ -74,7 +74,7 @@ class Run:
         versions = {name: importlib.metadata.version(name) for name in ["mps-ports", "torch", *packages]}
         machine = {
             "device": self.device.type,
-            "gpu": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None,
+            "gpu": gpu_name(self.device),
             "platform": platform.platform(),
             "versions": {"python": platform.python_version(), **versions},
         }

@@ -12,8 +12,19 @@ from ._runtime.launcher import Library
 
 def libraries(file: str) -> tuple[Library, Library]:
     """The kernels of ``file`` for any number of coordinates, and for three."""
-    general = Library.from_files("clouds.metal", file)
+    general = Library.from_files("_bits.metal", "_clouds.metal", file)
     return general, Library(f"#define THREE_D\n{general.source}")
+
+
+def _unsorted(op: str, name: str) -> ValueError:
+    return ValueError(
+        f"{op}: {name} must be sorted and not negative. Reorder the points by {name}.argsort(stable=True)."
+    )
+
+
+def check_sorted(op: str, name: str, batch: Tensor) -> None:
+    if (batch.diff(prepend=batch.new_zeros(1)) < 0).any():
+        raise _unsorted(op, name)
 
 
 @dataclass(frozen=True)
@@ -69,15 +80,13 @@ class Clouds:
                 "Drop them first."
             )
         if faults[1]:
-            raise ValueError(
-                f"{self.op}: {self.names[1]} must be sorted and not negative. "
-                f"Reorder the points by {self.names[1]}.argsort(stable=True)."
-            )
+            raise _unsorted(self.op, self.names[1])
 
     def spans(self) -> dict[int, range]:
         """Check the values on the host, and return the points of each cloud that has any."""
         batch = torch.zeros(self.count, dtype=torch.int64, device="cpu") if self.batch is None else self.batch.cpu()
-        self.raise_for([not self.points.isfinite().all(), (batch.diff(prepend=batch.new_zeros(1)) < 0).any()])
+        self.raise_for([not self.points.isfinite().all(), False])
+        check_sorted(self.op, self.names[1], batch)
         numbers, sizes = batch.unique_consecutive(return_counts=True)
         ends = sizes.cumsum(0)
         return dict(zip(numbers.tolist(), map(range, (ends - sizes).tolist(), ends.tolist()), strict=True))

@@ -10,9 +10,11 @@ from .nms import GATE as NMS_GATE
 from .nms import check_threshold, suppress
 
 _LIBRARY = Library.from_files("_detections.metal")
+# The rows of all images, and how many each has.
+Packed = tuple[Tensor, list[int]]
 
 
-def _plain(prediction: Tensor, classes: int, confidence: float, iou: float, agnostic: bool) -> list[Tensor]:
+def _plain(prediction: Tensor, classes: int, confidence: float, iou: float, agnostic: bool) -> Packed:
     centre, reach, objectness = prediction[..., :2], prediction[..., 2:4] / 2, prediction[..., 4:5]
     best, label = prediction[..., 5 : 5 + classes].contiguous().max(2, keepdim=True)
     rows = torch.cat([centre - reach, centre + reach, objectness, best, label.float()], 2)
@@ -20,10 +22,11 @@ def _plain(prediction: Tensor, classes: int, confidence: float, iou: float, agno
     labels = label.squeeze(2).int() * (not agnostic)
     kept, counts = suppress(rows[..., :4], rows[..., 4] * rows[..., 5], labels, wanted, iou, kernel=False)
     rows = rows.gather(1, kept.long().unsqueeze(2).expand_as(rows))
-    return [image[:count].clone() for image, count in zip(rows, counts.tolist(), strict=True)]
+    sizes = counts.tolist()
+    return torch.cat([image[:size] for image, size in zip(rows, sizes, strict=True)]), sizes
 
 
-def _fused(prediction: Tensor, classes: int, confidence: float, iou: float, agnostic: bool) -> list[Tensor]:
+def _fused(prediction: Tensor, classes: int, confidence: float, iou: float, agnostic: bool) -> Packed:
     images, anchors, columns = prediction.shape
     to_half, total = int(prediction.dtype == torch.float16), images * anchors
     if to_half:
@@ -38,7 +41,7 @@ def _fused(prediction: Tensor, classes: int, confidence: float, iou: float, agno
     out = prediction.new_empty(sum(sizes), 7)
     gathering = (prediction, boxes, labels, kept, counts, out, columns, anchors, images, max(sizes))
     _LIBRARY.launch("detections_gather", *gathering, threads=images * max(sizes))
-    return list(out.split(sizes))
+    return out, sizes
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
@@ -48,16 +51,16 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     prediction[1, :, 4] = 0
     results = []
     for dtype in (torch.float32, torch.float16):
-        rows = torch.cat((_fused if kernel else _plain)(prediction.to(dtype).to(device), 3, 0.3, 0.5, False)).cpu()
-        results.append(torch.cat([rows, rows.new_zeros(120 - len(rows), 7)]))
+        rows, sizes = (_fused if kernel else _plain)(prediction.to(dtype).to(device), 3, 0.3, 0.5, False)
+        results += [rows, torch.tensor(sizes)]
     return results
 
 
 _GATE = KernelGate("detections", _probe)
 
 
-def detections(prediction: Tensor, classes: int, confidence: float, iou: float, agnostic: bool) -> list[Tensor]:
-    """For each image, rows of (left, top, right, bottom, objectness, class score, class) by falling score.
+def detections(prediction: Tensor, classes: int, confidence: float, iou: float, agnostic: bool) -> Packed:
+    """Rows of (left, top, right, bottom, objectness, class score, class), by image and then by falling score.
 
     ``prediction`` has a row of (x, y, width, height, objectness, class scores) for each image and anchor.
     An anchor is a candidate if its objectness times its best class score is at least ``confidence``.
@@ -73,6 +76,6 @@ def detections(prediction: Tensor, classes: int, confidence: float, iou: float, 
         raise TypeError(f"{op} takes a floating-point prediction, not {prediction.dtype}.")
     iou = check_threshold(op, iou)
     if prediction.numel() == 0:
-        return [prediction.new_empty(0, 7) for _ in range(len(prediction))]
+        return prediction.new_empty(0, 7), [0] * len(prediction)
     kernel = prediction.dtype in (torch.float32, torch.float16) and NMS_GATE.is_open(device) and _GATE.is_open(device)
     return (_fused if kernel else _plain)(prediction.detach(), classes, float(confidence), iou, agnostic)

@@ -16,7 +16,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from .matmul import matmul
 
-_LIBRARY = Library.from_files("rows.metal", "padded_edges.metal")
+_LIBRARY = Library.from_files("_rows.metal", "_padded_edges.metal")
 # Rows in one piece of a weight gradient, far below the length at which M1 and M2 go wrong.
 _PIECE, _SUM_SPAN = 1024, 128
 

@@ -1,4 +1,4 @@
-"""Launch the kernels that rows.metal serves."""
+"""Launch the kernels that _rows.metal serves."""
 
 from torch import Tensor
 

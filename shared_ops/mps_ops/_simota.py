@@ -62,6 +62,7 @@ def _plain(outputs: Tensor, labels: Tensor, counts: Tensor, grid: Tensor, rule: 
     common = shared_length(box[0], box[2], x, width) * shared_length(box[1], box[3], y, height)
     iou = (common / (width * height + box[2] * box[3] - common)).nan_to_num_(0).masked_fill_(excluded, 0)
     p = (channels[:, 5:].sigmoid() * channels[:, 4:5].sigmoid()).sqrt_()
+    # Where mps computes log1p as log(1 + x), that errs by no more than the rounding of a cost.
     absent = (-p).log1p_().neg_().clamp_(max=100).nan_to_num_(100)
     own = kind.nan_to_num(0).clamp(0, classes - 1).long().expand(-1, -1, anchors)
     cost = absent.sum(1, keepdim=True) - absent.gather(1, own)

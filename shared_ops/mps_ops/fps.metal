@@ -1,4 +1,4 @@
-// Farthest point sampling, one threadgroup per cloud. Needs clouds.metal.
+// Farthest point sampling, one threadgroup per cloud. Needs _clouds.metal.
 //
 // Each point has the key of its distance to the nearest sample, or kTaken once it is a sample itself.
 

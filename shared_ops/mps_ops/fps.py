@@ -136,7 +136,8 @@ def _sample(clouds: Clouds, ratio: float, random_start: bool, kernel: bool) -> T
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
-    cases = (([300, 1100, 4200], 3, 0.004), ([7, 150], 4, 0.1))
+    """Each kernel with its largest group of threads, which a GPU may refuse."""
+    cases = (([1000, 4000, 4200], 3, 0.004), ([7, 150], 4, 0.1))
     return [_sample(probe_clouds(sizes, dim, device), ratio, False, kernel) for sizes, dim, ratio in cases]
 
 

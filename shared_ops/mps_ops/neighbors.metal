@@ -1,4 +1,4 @@
-// Neighbour search, one SIMD group per query. Needs clouds.metal.
+// Neighbour search, one SIMD group per query. Needs _clouds.metal.
 //
 // Points are visited in blocks of 32 consecutive ones. In large inputs each block has a box, and blocks
 // that are too far are skipped, which pays whenever points that are stored together lie together, as in scans.
@@ -74,7 +74,8 @@ kernel void radius_search(
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
-  const Search search = prepare(points, batch, boxes, queries, query_batch, count, dim, batched, blocks, skip_self, id, lane);
+  const Search search =
+      prepare(points, batch, boxes, queries, query_batch, count, dim, batched, blocks, skip_self, id, lane);
   const uint offset = edges && id ? uint(ends[id - 1]) : 0, wanted = edges ? uint(ends[id]) - offset : uint(most);
   const int limit = as_type<int>(squared_radius);
 
@@ -127,7 +128,8 @@ kernel void knn_search(
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
-  const Search search = prepare(points, batch, boxes, queries, query_batch, count, dim, batched, blocks, skip_self, id, lane);
+  const Search search =
+      prepare(points, batch, boxes, queries, query_batch, count, dim, batched, blocks, skip_self, id, lane);
   if (!edges) {
     if (lane == 0) counts[id] = int(min(long(search.stop - search.first) - skip_self, long(most)));
     return;

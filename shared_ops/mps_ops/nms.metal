@@ -1,9 +1,7 @@
-// Greedy non-maximum suppression for a batch. Each image has room for `capacity` boxes.
+// Greedy non-maximum suppression for a batch. Each image has room for `capacity` boxes. Needs _bits.metal.
 //
 // An image's candidates are listed, ranked by counting, and swept in that order by one threadgroup.
 // The last two steps take `span` candidates from `first` on, so that the host can keep each launch short.
-#include <metal_stdlib>
-using namespace metal;
 #pragma METAL fp contract(off)
 
 constant constexpr uint kTile = 256;
@@ -39,15 +37,6 @@ inline bool overlap(Box a, Box b, float threshold) {
   return precise::divide(width * height, area(a) + area(b) - width * height) > threshold;
 }
 
-// Integers in the order that torch sorts floats in: NaN is the largest, and the two zeros are equal.
-inline uint sort_key(float score) {
-  const uint bits = as_type<uint>(score), size = bits & 0x7fffffffu;
-  if (size > 0x7f800000u) return UINT_MAX;
-  return bits == size ? 0x80000000u + size : 0x80000000u - size;
-}
-
-inline uint ballot(bool vote) { return uint(simd_vote::vote_t(simd_ballot(vote))); }
-
 // The list's order varies from run to run. The ranks do not, since ties go by index.
 kernel void nms_list(device const float* scores, device const bool* wanted, device atomic_uint* candidates,
                      device uint* keys, device uint* listed, constant long& capacity, constant long& total,
@@ -55,7 +44,7 @@ kernel void nms_list(device const float* scores, device const bool* wanted, devi
   if (id >= uint(total) || !wanted[id]) return;
   const uint image = id / uint(capacity), base = image * uint(capacity);
   const uint at = base + atomic_fetch_add_explicit(candidates + image, 1u, memory_order_relaxed);
-  keys[at] = sort_key(scores[id]);
+  keys[at] = to_key(scores[id]);
   listed[at] = id - base;
 }
 
@@ -111,9 +100,9 @@ kernel void nms_sweep(device const float* boxes, device const int* labels, devic
     for (uint turn = 0; turn < kTile / 32 && start + 32 * turn < last; ++turn) {
       if (team == turn) {
         // After n rounds the first n lanes are final, and a round that changes nothing ends it.
-        uint live = ballot(alive);
+        uint live = votes(alive);
         for (uint pass = 0; pass < 32; ++pass) {
-          const uint next = ballot(alive && (rivals & live) == 0);
+          const uint next = votes(alive && (rivals & live) == 0);
           if (next == live) break;
           live = next;
         }

@@ -10,7 +10,7 @@ from ._checks import same_device
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 
-_LIBRARY = Library.from_files("nms.metal")
+_LIBRARY = Library.from_files("_bits.metal", "nms.metal")
 _TILE = 256
 # Pairs of boxes in one launch, for one threadgroup and for all: either is short on an M1.
 _GROUP_PAIRS, _LAUNCH_PAIRS = 2**27, 2**31
@@ -61,7 +61,7 @@ def _plain(boxes: Tensor, scores: Tensor, labels: Tensor, wanted: Tensor, thresh
 def suppress(
     boxes: Tensor, scores: Tensor, labels: Tensor, wanted: Tensor, threshold: float, kernel: bool
 ) -> tuple[Tensor, Tensor]:
-    """NMS of each image's ``wanted`` boxes. Row ``i`` of the first result starts with ``counts[i]`` kept indices."""
+    """NMS of each image's ``wanted`` boxes. Row ``i`` of the first result has ``counts[i]`` kept indices, then 0."""
     if not kernel:
         return _plain(boxes, scores, labels, wanted, threshold)
     images, capacity = scores.shape
@@ -93,8 +93,7 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     scores, labels, wanted = torch.randint(50, (3, 2, 600), generator=generator, dtype=torch.int32)
     inputs = (torch.cat([corner, corner + size], 2), scores.float(), labels % 3, wanted > 2)
     boxes, scores, labels, wanted = (tensor.to(device) for tensor in inputs)
-    kept, counts = (result.cpu() for result in suppress(boxes, scores, labels, wanted, 0.5, kernel))
-    return [counts.float(), kept.float().masked_fill(torch.arange(600) >= counts.unsqueeze(1), -1)]
+    return list(suppress(boxes, scores, labels, wanted, 0.5, kernel))
 
 
 GATE = KernelGate("nms", _probe)

@@ -11,7 +11,7 @@ from ._rows import fits_one_launch, launch_strips
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 
-_LIBRARY = Library.from_files("rows.metal", "segment_max.metal")
+_LIBRARY = Library.from_files("_bits.metal", "_rows.metal", "segment_max.metal")
 
 
 def _plain(values: Tensor, index: Tensor, size: int, for_backward: bool) -> list[Tensor]:

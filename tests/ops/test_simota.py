@@ -42,6 +42,15 @@ def test_ties_go_to_the_lowest_index(device, rule):
     assert matches.max() == 0
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_the_plain_version_does_not_depend_on_an_accurate_log1p(rule, monkeypatch):
+    outputs, *rest = example(80)
+    outputs[..., 4:] -= 5
+    expected = _simota._plain(outputs, *rest, rule)[0]
+    monkeypatch.setattr(torch.Tensor, "log1p_", lambda x: x.add_(1).log_())
+    assert torch.equal(_simota._plain(outputs, *rest, rule)[0], expected)
+
+
 def test_a_batch_in_blocks(device, monkeypatch):
     monkeypatch.setattr(_simota, "_KERNEL_PAIRS", 1)
     monkeypatch.setattr(_simota, "_PLAIN_PAIRS", 1)

@@ -276,6 +276,17 @@ def test_max_pooling_has_a_second_derivative(patched, mps):
     assert relative_error(second(mps), second("cpu")) < 1e-6
 
 
+@pytest.mark.parametrize(("batch", "size"), [([0, 1, 2], 2), ([-1, 0, 1], 2), ([-1, 0, 1], None), ([0, 1, 2**32], 2)])
+def test_no_row_of_a_maximum_is_dropped_unnoticed(patched, simulate, batch, size):
+    x, batch = torch.ones(3, 2, device="mps"), torch.tensor(batch, device="mps")
+    with pytest.raises(IndexError, match="its size is 2"):
+        global_max_pool(x, batch, size)
+    assert torch_geometric.nn.MaxAggregation()(x, batch, dim_size=2).isnan().all()
+    with mps_sim.count() as counts:
+        fine = torch_geometric.nn.MaxAggregation()(x, batch.clamp(0, 1), dim_size=2)
+    assert (counts["sync"].total(), fine.tolist()) == (0, [[1, 1], [1, 1]])
+
+
 def test_max_pooling_of_nan_does_not_hang(patched, simulate):
     simulate("2.14")
     x, cluster = torch.tensor([[torch.nan], [1]], device="mps"), torch.arange(2, device="mps")

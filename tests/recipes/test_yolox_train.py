@@ -1,5 +1,8 @@
+import importlib
+import inspect
 import json
 import multiprocessing
+import re
 import shutil
 
 import pytest
@@ -132,7 +135,10 @@ def test_workers_that_start_as_on_macos_give_the_same_batches(data):
 
 def test_the_average_is_upstreams(mps):
     model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3)).to(mps)
-    ours, theirs = Average(model), ModelEMA(model)
+    (decay,) = re.findall(
+        r"ModelEMA\(model, ([\d.]+)\)", inspect.getsource(importlib.import_module("yolox.core.trainer"))
+    )
+    ours, theirs = Average(model), ModelEMA(model, float(decay))
     ours.updates = theirs.updates = 3000
     for _ in range(3):
         model(torch.randn(2, 2, 4, 4).to(mps)).square().sum().backward()

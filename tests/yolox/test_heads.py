@@ -75,12 +75,16 @@ def test_patch_reaches_old_heads_and_copies_imported_later(kind, features, mps):
     assert not torch.nn.modules.module._global_module_registration_hooks
 
 
-def test_patch_replaces_postprocess(head_class):
+def test_patch_replaces_postprocess(head_class, monkeypatch):
     utils = importlib.import_module("yolox.utils")
     original = utils.postprocess
     with mps_ports.patch("yolox"):
-        assert utils.postprocess is utils.boxes.postprocess is postprocess
+        assert utils.postprocess is utils.boxes.postprocess
+        assert inspect.unwrap(utils.postprocess) is postprocess
+        monkeypatch.setitem(sys.modules, "later", later := types.ModuleType("later"))
+        exec("from mps_ports.yolox import postprocess", vars(later))
     assert utils.postprocess is utils.boxes.postprocess is original
+    assert later.postprocess is postprocess
 
 
 def test_patch_leaves_other_models_alone():

@@ -28,9 +28,9 @@ def _findings(full: bool) -> Iterator[tuple[str, str, Finding]]:
     sections = {"machine": machine.hardware(), "versions": machine.versions(), "settings": machine.settings()}
     for section, findings in sections.items():
         yield from ((section, name, finding) for name, finding in findings.items())
-    yield from isolated("device", ("device", "torch"), _SECONDS)
+    yield from isolated(".device", ("device", "torch"), _SECONDS)
     for port in filter(is_installed, PORTS if full else ()):
-        yield from isolated("trials", ("ports", port), _TRIAL_SECONDS, port)
+        yield from isolated(".trials", ("ports", port), _TRIAL_SECONDS, port)
 
 
 def _verdict(levels: list[str], full: bool) -> str:

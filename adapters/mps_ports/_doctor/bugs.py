@@ -72,7 +72,7 @@ def _linear(device: torch.device, *shape: int) -> Tensor:
 BUGS = {
     "strided lgamma": Bug(132605, "lgamma ignores strides", lambda d: (_random(d, 5, 7).abs() + 3).T.lgamma()),
     "long matmul": Bug(193487, "a product over 32,767 or more terms reads past its operands", _long_product),
-    "long batched matmul": Bug(195163, "bmm does so too", lambda d: _long_product(d, 2)),
+    "long batched matmul": Bug(195163, "a long bmm reads past its operands", lambda d: _long_product(d, 2)),
     "large mask": Bug(178079, "indexing by a large mask is now and then wrong", _mask),
     "strided conv weight": Bug(
         192212,
@@ -101,8 +101,10 @@ BUGS = {
     ),
     "log1p near zero": Bug(None, "log1p loses small arguments", lambda d: (_random(d, 8) * 1e-9).log1p() * 1e9),
     "permuted BatchNorm": Bug(175189, "BatchNorm's gradients are wrong on permuted input", _batch_norm_gradients),
-    "linear of a huge batch": Bug(189495, "3-D input is corrupted past 65,536 batches", lambda d: _linear(d, 65_600, 2, 4)),
-    "linear of 3-D input": Bug(192934, "the bias is lost in virtual machines", lambda d: _linear(d, 2, 64, 128)),
+    "linear of a huge batch": Bug(
+        189495, "3-D input is corrupted past 65,536 batches", lambda d: _linear(d, 65_600, 2, 4)
+    ),
+    "linear of 3-D input": Bug(192934, "it is wrong with a bias, as in some VMs", lambda d: _linear(d, 2, 64, 128)),
     "int64 amax": Bug(187976, "amax of int64 gives 0 for some lengths", lambda d: _integers(d, -1, -1, 100).amax()),
     "strided sort": Bug(175187, "sort ignores strides", lambda d: _random(d, 9, 14).T[::2].sort().values),
     "int64 sort": Bug(155560, "sort is wrong past 256 int64 values", lambda d: _integers(d, 0, 1, 1000).sort().values),
@@ -124,8 +126,8 @@ def probe(bug: Bug, device: torch.device) -> Finding:
     if isinstance(bug.case, str):
         return Finding(SKIPPED, f"not probed, as {bug.case}: {about}", {"issue": bug.issue})
     expected, actual = bug.case(torch.device("cpu")), bug.case(device).cpu()
-    exact = not expected.is_floating_point()
-    same = actual.shape == expected.shape and (actual.equal(expected) if exact else actual.allclose(expected, 2e-3, 2e-3))
-    if same:
+    # These bugs are gross, so the bound stays far above rounding. Integers must be equal.
+    bound = 2e-3 if expected.is_floating_point() else 0
+    if actual.shape == expected.shape and actual.allclose(expected, bound, bound):
         return Finding(OK, "not seen", {"issue": bug.issue})
     return Finding(WARNING, f"present: {about}", {"issue": bug.issue})

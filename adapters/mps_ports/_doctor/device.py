@@ -11,9 +11,10 @@ import mps_ops
 from mps_ops._runtime.first_use import GATES, KernelGate
 
 from .._device import default_device
+from .._mac import this_mac
 from . import bugs
 from .findings import OK, PROBLEM, SKIPPED, WARNING, Check, Finding
-from .machine import this_mac, why_no_mps
+from .machine import why_no_mps
 
 
 def _mps() -> Finding:

@@ -8,7 +8,7 @@ import os
 import signal
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def _describe(error: Exception, level: str) -> Finding:
     return Finding(level, f"raises {type(error).__name__}: {error}{''.join(places)}")
 
 
-def _serve(pipe: Connection, log: Path, module: str, arguments: tuple[str, ...], first: Place, done: set[Place]) -> None:
+def _serve(pipe: Connection, log: Path, module: str, arguments: Sequence[str], first: Place, done: set[Place]) -> None:
     """Announce each check, so that a crash can be laid to it, and then send its finding."""
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
@@ -33,7 +33,7 @@ def _serve(pipe: Connection, log: Path, module: str, arguments: tuple[str, ...],
     os.chdir(log.parent)
     try:
         check: Check
-        for check in importlib.import_module(f".{module}", __package__).checks(*arguments):
+        for check in importlib.import_module(module, __package__).checks(*arguments):
             if check[:2] not in done:
                 os.truncate(log, 0)
                 pipe.send((check[:2], check.if_it_fails))
@@ -59,7 +59,7 @@ def _how_it_ended(code: int | None) -> str:
 
 
 def isolated(module: str, first: Place, seconds: float, *arguments: str) -> Iterator[tuple[str, str, Finding]]:
-    """The findings of ``checks(*arguments)`` in a module of this package. After a crash, a new process goes on.
+    """The findings of ``checks(*arguments)`` in ``module``. After a crash, a new process goes on.
 
     A failure outside any check is reported at ``first``, and ends the list.
     """

@@ -3,10 +3,8 @@
 import importlib.metadata
 import os
 import platform
-import subprocess
-import sys
-from typing import NamedTuple
 
+from .._mac import Mac, this_mac
 from .._patching import PORTS, is_installed
 from .._releases import installed, outside
 from .findings import OK, PROBLEM, SKIPPED, WARNING, Finding
@@ -21,25 +19,6 @@ _SWITCHES = {
 }
 # The oldest macOS for each release of torch from this one on.
 _OLDEST_MACOS = {(2, 7): 13, (2, 9): 14, (2, 16): 15}
-
-
-class Mac(NamedTuple):
-    chip: str
-    macos: str
-    apple_silicon: bool
-    intel_python: bool
-
-
-def _sysctl(name: str) -> str:
-    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
-
-
-def this_mac() -> Mac | None:
-    """From sysctl, since to an Intel Python the platform module shows an Intel Mac, and may show macOS 10.16."""
-    if sys.platform != "darwin":
-        return None
-    chip, macos, arm = map(_sysctl, ("machdep.cpu.brand_string", "kern.osproductversion", "hw.optional.arm64"))
-    return Mac(chip, macos, arm == "1", platform.machine() == "x86_64")
 
 
 def why_no_mps(mac: Mac | None, torch_release: tuple[int, ...], built: bool) -> str:

@@ -8,6 +8,7 @@ import torch_geometric.typing
 from torch import Tensor
 
 import mps_ops
+from mps_ops._clouds import check_sorted
 
 
 def _batch(ptr: Tensor | None, points: Tensor) -> Tensor | None:
@@ -68,8 +69,7 @@ def offsets(index: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
 def checked_offsets(batch: Tensor, size: int | None = None) -> Tensor:
     """``index2ptr`` for code that searches: once a batch has become offsets, its order cannot be checked."""
     on_host = batch.cpu().long()
-    if (on_host.diff(prepend=on_host.new_zeros(1)) < 0).any():
-        raise ValueError("batch must be sorted and not negative. Reorder the points by batch.argsort(stable=True).")
+    check_sorted("PyG's search", "batch", on_host)
     return offsets(on_host, size or int(on_host[-1:].sum()) + 1).to(batch.device)
 
 

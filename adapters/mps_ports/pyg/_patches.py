@@ -9,15 +9,13 @@ import torch
 import torch_geometric.nn as geometric
 import torch_geometric.typing as flags
 from torch import Tensor
-from torch_geometric.utils import scatter
-
-import mps_ops
 
 from .._changes import Change, Rebind, Replace
 from .._products import SplitProducts, linear
 from .._workers import in_spawned_processes
 from . import _functions
 from ._conv import convolve, stock_forward
+from ._maxima import scatter_for_aggregation, scatter_for_pooling
 from ._operators import OPERATORS, Operators, checked_offsets
 
 Function = Callable[..., Any]
@@ -72,20 +70,6 @@ def _point_net_forward(self: Any, x: Any, pos: Any, edge_index: Any) -> Tensor:
     return (stock_forward if on_cpu else convolve)(self, x, pos, edge_index)
 
 
-def _is_row_maximum_on_mps(src: Any, index: Tensor, dim: int, reduce: str) -> bool:
-    if not (isinstance(src, Tensor) and src.is_mps and src.is_floating_point() and reduce in ("max", "amax")):
-        return False
-    return index.dim() == 1 and dim in (0, -src.dim()) and index.numel() > 0
-
-
-def _scatter(src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum") -> Tensor:
-    """On ``mps``, torch's scattered maximum can hang on NaN."""
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if _is_row_maximum_on_mps(src, index, dim, reduce):
-            return mps_ops.segment_max(src, index, int(index.int().max()) + 1 if dim_size is None else dim_size)
-    return scatter(src, index, dim, dim_size, reduce)
-
-
 def _searching_convolutions() -> Iterator[Change]:
     for module_name, class_name in _SEARCHING.items():
         module = _module(f"conv.{module_name}")
@@ -109,6 +93,7 @@ def table() -> list[Change]:
         *([Replace(_module("pool"), "index2ptr", checked_offsets)] if hasattr(flags, "WITH_FPS") else []),
         Replace(geometric.PointNetConv, "forward", _point_net_forward),
         Replace(geometric.Linear, "forward", _linear_forward),
-        *(Replace(_module(name), "scatter", _scatter) for name in ("aggr.base", "pool.glob", "pool.max_pool")),
+        Replace(_module("aggr.base"), "scatter", scatter_for_aggregation),
+        *(Replace(_module(name), "scatter", scatter_for_pooling) for name in ("pool.glob", "pool.max_pool")),
         in_spawned_processes("pyg"),
     ]

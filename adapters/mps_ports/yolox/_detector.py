@@ -52,9 +52,8 @@ def detect(
         canvases, scales = zip(*batch, strict=True)
         with torch.no_grad():
             prediction = model(torch.from_numpy(np.stack(canvases)).to(parameter.device).to(parameter.dtype))
-            found = detections(prediction, len(class_names), confidence, nms, class_agnostic)
-        ends = np.cumsum([len(rows) for rows in found])
-        for rows, scale in zip(np.split(torch.cat(found).cpu().numpy(), ends[:-1]), scales, strict=True):
+            found, sizes = detections(prediction, len(class_names), confidence, nms, class_agnostic)
+        for rows, scale in zip(np.split(found.cpu().numpy(), np.cumsum(sizes)[:-1]), scales, strict=True):
             labels = rows[:, 6].astype(np.int64)
             boxes = rows[:, :4] / np.array(scale * 2, np.float32)
             yield Detections(boxes, rows[:, 4] * rows[:, 5], labels, [class_names[label] for label in labels])

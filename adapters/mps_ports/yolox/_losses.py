@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mps_ops._detection_loss import detection_loss
 from mps_ops._simota import BOX_AND_CENTRE, CENTRE, Rule, example
 
-_LOG = logging.getLogger("mps_ports")
+logger = logging.getLogger(__name__)
+
 _BOX_WEIGHT = 5.0
 _rules: "weakref.WeakKeyDictionary[nn.Module, dict[object, Rule | None]]" = weakref.WeakKeyDictionary()
 
@@ -67,7 +68,7 @@ def _find_rule(upstream: Callable[..., Any], head: Any) -> Rule | None:
             reason = "gives other results than YOLOX's"
         except Exception as error:
             reason = f"could not be compared with YOLOX's ({type(error).__name__}: {error})"
-    _LOG.warning("The loss of this %s %s, so it runs unbatched, and on the CPU for mps.", type(head).__name__, reason)
+    logger.warning("The loss of this %s %s, so it runs unbatched, and on the CPU for mps.", type(head).__name__, reason)
     return None
 
 

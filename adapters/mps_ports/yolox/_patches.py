@@ -1,5 +1,6 @@
 """What ``patch("yolox")`` changes."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Iterator
@@ -52,5 +53,7 @@ class _Heads:
 def table() -> list[Change]:
     changes: list[Change] = [_Heads()]
     if importlib.util.find_spec("yolox") and importlib.util.find_spec("yolox.utils"):
-        changes.append(Rebind(importlib.import_module("yolox.utils").postprocess, postprocess))
+        stock = importlib.import_module("yolox.utils").postprocess
+        # An object of its own, or unpatching would also take ours from those who imported it in the meantime.
+        changes.append(Rebind(stock, functools.update_wrapper(functools.partial(postprocess), postprocess)))
     return changes

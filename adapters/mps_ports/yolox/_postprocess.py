@@ -12,5 +12,5 @@ def postprocess(
 
     Unlike upstream's, it leaves ``prediction`` as it was.
     """
-    found = detections(prediction, num_classes, conf_thre, nms_thre, class_agnostic)
-    return [rows if rows.shape[0] else None for rows in found]
+    found, sizes = detections(prediction, num_classes, conf_thre, nms_thre, class_agnostic)
+    return [rows if rows.shape[0] else None for rows in found.split(sizes)]

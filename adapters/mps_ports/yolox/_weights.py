@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from yolox.config import YoloxConfig
 from yolox.models import yolox as upstream
 
+from .._files import staged
 from ._head import port
 
 NAMES = tuple(f"yolox_{size}" for size in ("nano", "tiny", "s", "m", "l", "x"))
@@ -38,14 +39,9 @@ def _download(name: str) -> Path:
     path, url = upstream.HOME / "weights" / f"{name}.pth", f"{_RELEASE}/{name}.pth"
     if not path.exists():
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}.partial")
-            try:
-                torch.hub.download_url_to_file(url, str(partial))
-                read_checkpoint(partial)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with staged(path.parent) as scratch:
+                torch.hub.download_url_to_file(url, str(scratch / path.name))
+                read_checkpoint(scratch / path.name)
         except (OSError, ValueError) as error:
             raise OSError(
                 f"Could not download {url} to {path.parent} ({type(error).__name__}). "

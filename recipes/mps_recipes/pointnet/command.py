@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from mps_ports._extras import import_framework, require
+from mps_ports._extras import require
 
-from .._options import Device, Out, Quick, Seed
+from .._options import Device, Out, Quick, Seed, with_given
 
 BatchSize = Annotated[int | None, Option(min=2, help="Shapes in a batch.", show_default="the example's")]
 Epochs = Annotated[int | None, Option(min=1, help="Passes over the training set.", show_default="the example's")]
@@ -15,7 +15,7 @@ Epochs = Annotated[int | None, Option(min=1, help="Passes over the training set.
 
 def _require() -> None:
     require("pyg", "torch_geometric", "torchmetrics", "trimesh")
-    import_framework("torch_geometric")
+    import mps_ports.pyg  # noqa: F401  (says so if this torch is too new for PyG)
 
 
 def pointnet_classification(
@@ -37,7 +37,7 @@ def pointnet_classification(
 
     run = Run("pointnet-classification", quick=quick, device=device, out=out, seed=seed)
     defaults = classification.QUICK if quick else classification.EXAMPLE
-    classification.main(run, data, defaults.but(epochs=epochs, batch_size=batch_size, points=points))
+    classification.main(run, data, with_given(defaults, epochs=epochs, batch_size=batch_size, points=points))
 
 
 def pointnet_segmentation(
@@ -60,4 +60,4 @@ def pointnet_segmentation(
 
     run = Run("pointnet-segmentation", quick=quick, device=device, out=out, seed=seed)
     defaults = segmentation.QUICK if quick else segmentation.EXAMPLE
-    segmentation.main(run, data, category, defaults.but(epochs=epochs, batch_size=batch_size))
+    segmentation.main(run, data, category, with_given(defaults, epochs=epochs, batch_size=batch_size))

@@ -1,7 +1,7 @@
 """The training loop of both examples."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
@@ -26,9 +26,6 @@ class Settings(NamedTuple):
     points: int | None = None
     # A short run ends at a low learning rate, or its result would be mostly noise.
     anneal: bool = False
-
-    def but(self, **given: Any) -> "Settings":
-        return self._replace(**{name: value for name, value in given.items() if value is not None})
 
 
 class _Augmented(torch.utils.data.Dataset[Data]):

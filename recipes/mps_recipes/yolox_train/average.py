@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from yolox.utils import ModelEMA
 
+# That of upstream's trainer, which is not the default of its class.
+_DECAY = 0.9998
+
 
 def _floats(model: nn.Module) -> list[Tensor]:
     return [tensor.view(-1) for tensor in model.state_dict().values() if tensor.is_floating_point()]
@@ -13,7 +16,7 @@ class Average(ModelEMA):
     """Upstream's average of one model, kept in one tensor: an update takes a few launches, not three per weight."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
+        super().__init__(model, _DECAY)
         self._sources = _floats(model)
         self._flat = torch.cat(self._sources)
 

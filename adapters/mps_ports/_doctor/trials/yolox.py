@@ -18,10 +18,14 @@ TOLERANCE = 1e-3
 
 def _step(head: Any, finish: Any, labels: Tensor, prediction: Tensor, *features: Tensor) -> list[Tensor]:
     loss = head.train()(features, labels, labels.new_zeros(_IMAGES, 3, _SIDE, _SIDE))[0]
-    gradients = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(head.parameters()))])
+    head.zero_grad()
+    loss.backward()
+    # Part by part, or the largest gradient would hide an error in the others.
+    parts = head.stems, head.cls_preds, head.reg_preds, head.obj_preds
+    gradients = [torch.cat([weight.grad.flatten() for weight in part.parameters()]) for part in parts]
     with torch.no_grad():
         # An untrained head's scores are all but tied, so postprocess gets a prediction of its own.
-        return [loss, gradients, head.eval()(features), torch.cat(finish(prediction.clone(), _CLASSES, 0.5))]
+        return [loss, *gradients, head.eval()(features), torch.cat(finish(prediction.clone(), _CLASSES, 0.5))]
 
 
 def prepare(device: torch.device) -> tuple[Work, Work]:

@@ -1,4 +1,4 @@
-// An edge list padded to a fixed length, and BatchNorm with ReLU over its real rows. Needs rows.metal.
+// An edge list padded to a fixed length, and BatchNorm with ReLU over its real rows. Needs _rows.metal.
 
 // The edges, then `loops` self-loops, then padding. Given self-loops count as padding if there are new ones.
 // Padding has the segment -1 and harmless ends, spread out so that gradients do not pile onto one row.

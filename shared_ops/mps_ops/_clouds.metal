@@ -1,9 +1,7 @@
-// Points in ragged batches. Other kernels are appended to this file.
+// Points in ragged batches. Needs _bits.metal. Other kernels are appended to this file.
 //
 // With THREE_D defined, points have three coordinates and a query stays in registers.
 // Distances are summed axis by axis without fused multiply-adds, so they equal the plain version's bit for bit.
-#include <metal_stdlib>
-using namespace metal;
 #pragma METAL fp contract(off)
 
 #ifdef THREE_D
@@ -39,8 +37,6 @@ inline int box_key(Point a, device const float* box, uint stride, uint dim) {
   }
   return as_type<int>(sum);
 }
-
-inline uint votes(bool vote) { return uint(simd_vote::vote_t(simd_ballot(vote))); }
 
 // From `offset` on, the report says whether a coordinate is not finite, and whether the batch is unsorted or
 // negative. With room for `most_starts`, it goes on to count the clouds after the first, and to list their starts.

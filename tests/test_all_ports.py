@@ -1,0 +1,154 @@
+"""Every installed framework in one process, through ``patch()`` and ``mps-ports run``."""
+
+import importlib
+import json
+import sys
+
+import pytest
+
+import mps_ports
+from helpers import needs, python
+from mps_ports._patching import PORTS, is_installed
+
+INSTALLED = list(filter(is_installed, PORTS))
+# For each port, upstream's names that a script would import or reach.
+NAMES = {
+    "scvi": ["cell2location.models:Cell2location", "cell2location.models:RegressionModel"],
+    "pyg": ["torch_geometric.nn:fps", "torch_geometric.nn:PointNetConv.forward"],
+    "yolox": ["yolox.utils:postprocess"],
+}
+
+
+@pytest.fixture(autouse=True)
+def _unpatch():
+    yield
+    mps_ports.unpatch()
+
+
+def upstream_state():
+    """Each name of every module of the frameworks, and of every class that these define."""
+    packages = {"scvi", "pyro", "multiprocessing", *(package for names in PORTS.values() for package in names)}
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in packages and module]
+    classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]
+    owners = modules + [cls for cls in classes if cls.__module__.partition(".")[0] in packages]
+    return {(owner, name): value for owner in owners for name, value in vars(owner).items()}
+
+
+def changed(before):
+    now = upstream_state()
+    return {key for key in before.keys() | now.keys() if before.get(key, changed) is not now.get(key, changed)}
+
+
+@pytest.fixture
+def before():
+    with mps_ports.patch():  # imports everything
+        pass
+    return upstream_state()
+
+
+@pytest.mark.parametrize("shift", range(len(INSTALLED)))
+def test_patching_twice_and_unpatching_in_any_order(before, shift):
+    order = INSTALLED[shift:] + INSTALLED[:shift]
+    changes = [set()]
+    for port in order:
+        mps_ports.patch(port)
+        changes.append(changed(before))
+        assert changes[-2] < changes[-1]
+    once = upstream_state()
+    mps_ports.patch()
+    assert not changed(once)
+    for port, undone in zip(order, changes[1:], strict=True):
+        mps_ports.unpatch(port)
+        assert changed(before) == changes[-1] - undone
+
+
+@pytest.mark.parametrize(
+    ("port", "module", "target"),
+    [
+        pytest.param("pyg", "torch_geometric.nn", "radius_graph", marks=needs("pyg")),
+        pytest.param("pyg", "torch_geometric.nn.conv.x_conv", "XConv", marks=needs("pyg")),
+        pytest.param("pyg", "torch_geometric.nn.pool.glob", "scatter", marks=needs("pyg")),
+        pytest.param("yolox", "yolox.utils", "postprocess", marks=needs("yolox")),
+    ],
+)
+def test_a_missing_target_is_named_and_no_port_is_patched(before, monkeypatch, port, module, target):
+    owner = importlib.import_module(module)
+    monkeypatch.delattr(owner, target)
+    with pytest.raises(AttributeError, match=rf"{module}.*{target}(?s:.*)cannot patch .* \d.*has changed nothing"):
+        mps_ports.patch()
+    assert changed(before) == {(owner, target)}
+
+
+# Imports each name before the patch or after it, and says whose code it leads to.
+WHOSE = """
+import inspect, json, pkgutil, sys
+
+def whose(name):
+    found = pkgutil.resolve_name(name)
+    if inspect.isclass(found):
+        return found.__module__.startswith("mps_ports")
+    return getattr(found, "func", found).__globals__["__name__"].startswith("mps_ports")
+"""
+
+SCRIPT = (
+    WHOSE
+    + """
+import multiprocessing, beside
+
+if "torch_geometric.nn:fps" in sys.argv:
+    from torch_geometric.nn import fps
+
+def in_worker(answers):
+    answers.put("fps" not in globals() or whose("torch_geometric.nn:fps"))
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    answers = context.Queue()
+    context.Process(target=in_worker, args=(answers,)).start()
+    ported = [whose(name) for name in sys.argv[3:]]
+    print(json.dumps([sys.argv[:3], ported, answers.get(timeout=300)]))
+    sys.exit(7)
+"""
+)
+
+
+def test_run_needs_no_edit(tmp_path):
+    """The patch comes first here, and every framework after it."""
+    (tmp_path / "beside.py").touch()
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    names = [name for port in INSTALLED for name in NAMES[port]]
+    result = python("-m", "mps_ports", "run", script, "--help", "--", *names)
+    assert result.returncode == 7, result.stderr
+    assert json.loads(result.stdout.splitlines()[-1]) == [[str(script), "--help", "--"], [True] * len(names), True]
+
+
+FRAMEWORKS_FIRST = (
+    WHOSE
+    + """
+import importlib, mps_ports
+
+for name in sys.argv[1:]:
+    if name.startswith("cell2location"):
+        importlib.import_module("mps_ports.scvi")  # stock cannot be imported beside Pyro 1.9.2
+    pkgutil.resolve_name(name)
+states = [{whose(name) for name in sys.argv[1:]}]
+for change in (mps_ports.patch, mps_ports.unpatch):
+    change()
+    states.append({whose(name) for name in sys.argv[1:]})
+print(states)
+"""
+)
+
+
+def test_frameworks_that_were_imported_first_in_the_other_order():
+    result = python("-c", FRAMEWORKS_FIRST, *(name for port in reversed(INSTALLED) for name in NAMES[port]))
+    assert result.stdout.splitlines()[-1:] == ["[{False}, {True}, {False}]"], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"), [((), "name a script"), (("absent.py",), "Cannot read the script absent.py")]
+)
+def test_run_without_a_script(arguments, text):
+    result = python("-m", "mps_ports", "run", *arguments)
+    assert result.returncode != 0
+    assert text in result.stderr
