@@ -1,0 +1,49 @@
+name: macOS
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: macos-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  mps:
+    # Both are virtual M1s that run Metal kernels. Their timings mean nothing.
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - uses: astral-sh/setup-uv@v7
+      - id: install
+        run: python run.py python --version
+
+      - name: The doctor, which fails if there is no mps device
+        shell: bash
+        run: |
+          mkdir -p report
+          python run.py mps-ports doctor --full | tee report/doctor.txt
+
+      - name: The suite, whose mps fixture fails if there is no device
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        # In a worker, so that a test that aborts its process fails alone.
+        run: python run.py pytest -n 1 --max-worker-restart 50 --junitxml report/tests.xml
+
+      - uses: actions/upload-artifact@v4
+        if: ${{ always() }}
+        with:
+          name: report-${{ matrix.os }}
+          path: report
