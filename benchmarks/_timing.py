@@ -9,6 +9,8 @@ import torch
 
 from mps_ports._device import gpu_name
 
+MISSED = "MISSED"
+
 
 def hardware(device: torch.device) -> str:
     return f"{gpu_name(device) or device.type} on {platform.platform()}, torch {torch.__version__}"
@@ -44,5 +46,5 @@ def kernel_milliseconds(work: Callable[[], object], calls: int = 5) -> float:
 
 
 def verdict(label: str, value: float, target: float) -> bool:
-    print(f"{label}: {value:.4g} (target {target:g}) {'met' if value >= target else 'MISSED'}")
+    print(f"{label}: {value:.4g} (target {target:g}) {'met' if value >= target else MISSED}")
     return value >= target

@@ -1,8 +1,9 @@
 """Point-cloud ops beside their peers, and a training step of the classification example.
 
-Usage: python benchmarks/bench_pointnet.py SHAPES.npz SCAN.npz
+Usage: python benchmarks/bench_pointnet.py [SHAPES.npz SCAN.npz]
 
 Each file holds ``pos``: at least 32 shapes of 1,024 points within (−1, 1), and one large scan in metres.
+Without them, both are generated.
 The peers are whichever of mps-pointops, torch-cluster and torch-fps are installed.
 """
 
@@ -24,6 +25,7 @@ import _pointops
 import mps_ports.pyg
 from _timing import hardware, kernel_milliseconds, milliseconds, one_thread_milliseconds, verdict
 from mps_ports._device import default_device
+from mps_recipes.pointnet import shapes as simple_shapes
 from mps_recipes.pointnet.networks import Classifier, Level
 
 Work = Callable[[], Any]
@@ -133,13 +135,24 @@ def on_the_cpu(shapes: Tensor) -> list[bool]:
     return [verdict("  Share of the step outside fps and radius", 1 - search / step, 0.85)]
 
 
+def generated() -> tuple[Tensor, Tensor]:
+    """Simple shapes, and a room as a scanner in its middle would see it, line by line."""
+    rng = np.random.default_rng(0)
+    clouds = [simple_shapes.generate(kind, 1024, rng).pos for kind in simple_shapes.CLASSES * 8]
+    up, around = torch.cartesian_prod(torch.linspace(-1.5, 1.5, 280), torch.linspace(0, 6.27, 400)).T
+    rays = torch.stack([up.cos() * around.cos(), up.cos() * around.sin(), up.sin()], 1)
+    scan = rays / (rays.abs() / torch.tensor([4, 3, 1.5])).amax(1, keepdim=True)
+    return torch.stack(clouds), scan + 0.005 * torch.randn_like(scan)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes")
-    parser.add_argument("scan")
-    options, device = parser.parse_args(), default_device()
+    parser.add_argument("files", nargs="*", help="the shapes and the scan")
+    files, device = parser.parse_args().files, default_device()
+    if len(files) not in (0, 2):
+        parser.error("give both files or neither")
     torch.manual_seed(0)
-    shapes, scan = (torch.tensor(np.load(path)["pos"], device=device) for path in (options.shapes, options.scan))
+    shapes, scan = (pos.to(device) for pos in [torch.tensor(np.load(path)["pos"]) for path in files] or generated())
     shapes = shapes[torch.randperm(len(shapes))[:32], :1024].contiguous()
     print(hardware(device))
     met = [] if device.type == "cpu" else searches(shapes, scan, device) + training(shapes, device)

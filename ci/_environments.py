@@ -10,10 +10,11 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def uv(*arguments: object, **options: Any) -> None:
+def uv(*arguments: object, **options: Any) -> str:
     if shutil.which("uv") is None:
         sys.exit(f"This needs uv. Run it through run.py, which installs that: python3 run.py python {sys.argv[0]} ...")
-    subprocess.run(["uv", "--quiet", *map(str, arguments)], check=True, **options)
+    command = ["uv", "--quiet", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
 def create(folder: Path, python: str) -> dict[str, str]:

@@ -23,7 +23,7 @@ RECIPES = {
 }
 RECIPES["all"] = [recipe for recipes in RECIPES.values() for recipe in recipes]
 # These come without a wheel, but are pure Python.
-_WITHOUT_WHEEL = ["docrep"]
+_WITHOUT_WHEEL = ["cell2location", "docrep"]
 _WHEELS_ONLY = ["--only-binary=:all:", *(f"--no-binary={name}" for name in _WITHOUT_WHEEL)]
 
 
@@ -42,11 +42,13 @@ def holds_every_file(wheel: Path, clone: Path) -> None:
         raise ValueError(f"{wheel.name} is not pure Python.")
 
 
-def resolves_for_a_mac(wheel: Path, extra: str) -> None:
+def resolves_for_a_mac(wheel: Path, extras: str, *options: object) -> None:
+    """The releases that an installer would pick must have wheels. It would not go back to older ones that do."""
+    variables = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
     for python in ("3.11", "3.12", "3.13"):
-        target = ["--python-platform=aarch64-apple-darwin", f"--python-version={python}"]
-        options = {"env": os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}, "stdout": subprocess.DEVNULL}
-        uv("pip", "compile", *target, *_WHEELS_ONLY, "-", input=f"{wheel}[{extra}]".encode(), **options)
+        resolve = ["pip", "compile", "-", "--python-platform=aarch64-apple-darwin", f"--python-version={python}"]
+        picked = uv(*resolve, *options, input=f"{wheel}[{extras}]", env=variables)
+        uv(*resolve, *_WHEELS_ONLY, input=picked, env=variables)
 
 
 def installs_and_runs(url: str, extra: str | None, python: str) -> None:
@@ -97,6 +99,8 @@ def main() -> None:
         }
         for name in PROJECT["project"]["optional-dependencies"]:
             checks[f"macOS arm64, extra {name}"] = functools.partial(resolves_for_a_mac, wheel, name)
+        pinned = functools.partial(resolves_for_a_mac, wheel, "all,dev", "--constraint", clone / "constraints.txt")
+        checks["macOS arm64, the pins of run.py"] = pinned
         for source, url in {"wheel": wheel.as_uri(), "git": f"git+{clone.as_uri()}"}.items():
             for extra in (None, *RECIPES):
                 name = f"install from {source}, {f'extra {extra}' if extra else 'base'}"
