@@ -37,3 +37,19 @@ def device(request, mps, monkeypatch):
     if request.param == "plain on the GPU":
         monkeypatch.setattr(KernelGate, "is_open", lambda *_: False)
     return torch.device("cpu") if request.param == "cpu" else mps
+
+
+@pytest.fixture
+def fix(monkeypatch):
+    """Fix choices between ways, as a user does, and forget what was timed. With no arguments, fix them all."""
+    from mps_ops._runtime.choice import CHOICES
+
+    for choice in CHOICES.values():
+        monkeypatch.setattr(choice, "_outcomes", {})
+        monkeypatch.delenv(choice.variable, raising=False)
+
+    def set_ways(**ways):
+        for name, way in (ways or dict.fromkeys(CHOICES, "torch")).items():
+            monkeypatch.setenv(CHOICES[name].variable, way)
+
+    return set_ways

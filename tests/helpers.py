@@ -3,6 +3,8 @@ import pkgutil
 import subprocess
 import sys
 
+import torch
+
 import mps_ops
 from mps_ops._runtime.launcher import Library
 
@@ -13,6 +15,14 @@ def relative_error(actual, expected, floor=0.0):
     """The error's norm over the expected norm, or over ``floor`` if that is larger."""
     expected = expected.detach().cpu().double()
     return float((actual.detach().cpu().double() - expected).norm() / expected.norm().clamp(min=floor))
+
+
+def with_gradients(function, *tensors, device="cpu"):
+    """The result and its gradients for a fixed random weighting of whole numbers, on the CPU."""
+    leaves = [tensor.detach().to(device).requires_grad_() for tensor in tensors]
+    out = function(*leaves)
+    weights = torch.randint(1, 9, out.shape, generator=torch.Generator().manual_seed(0)).to(out.dtype)
+    return [tensor.detach().cpu() for tensor in (out, *torch.autograd.grad(out, leaves, weights.to(device)))]
 
 
 def shipped_libraries():

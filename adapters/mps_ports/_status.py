@@ -2,6 +2,7 @@
 
 import torch
 
+from mps_ops._runtime.choice import CHOICES
 from mps_ops._runtime.first_use import GATES, KernelGate
 
 from ._device import default_device
@@ -37,4 +38,5 @@ def status() -> Status:
     """Report on each port and op for the default device. This runs each kernel's check if it has not run yet."""
     device = torch.empty(0, device=default_device()).device
     ports = {name: _port_line(name) for name in PORTS}
-    return Status(ports | {name: _op_line(gate, device) for name, gate in GATES.items()})
+    choices = {f"{name} choice": choice.describe(device) for name, choice in CHOICES.items()}
+    return Status(ports | {name: _op_line(gate, device) for name, gate in GATES.items()} | choices)
