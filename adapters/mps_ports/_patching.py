@@ -8,6 +8,7 @@ from ._changes import Change
 # Each port, and the packages of which it needs one. ``mps_ports.PORT._patches.table()`` lists its changes.
 PORTS = {
     "scvi": ("cell2location",),
+    "careamics": ("careamics",),
     "pyg": ("torch_geometric",),
     "yolox": ("yolox", "peekingduck"),
 }

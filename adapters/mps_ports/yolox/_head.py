@@ -5,8 +5,6 @@ name. Here its own methods run with the device as torch's default and a dtype fo
 """
 
 import contextlib
-import copy
-import copyreg
 import functools
 import re
 from collections.abc import Callable
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .._ported import port_in_place
 from . import _losses
 
 Method = Callable[..., Any]
@@ -81,23 +80,6 @@ def overrides(kind: type) -> dict[str, Method]:
     return {name: _wrap(getattr(kind, name), wrapper) for name, wrapper in _WRAPPERS.items() if hasattr(kind, name)}
 
 
-class _Ported:
-    """A copy stays ported, as upstream's EMA needs. A pickle is upstream's, so it loads without mps-ports."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[call-overload]
-        return twin
-
-    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
-        return vars(copyreg)["_reconstructor"], (type(self).__bases__[1], object, None), self.__getstate__()
-
-
-@functools.cache
-def _ported(kind: type) -> type:
-    return type(kind.__name__, (_Ported, kind), overrides(kind))
-
-
 def port(model: Model) -> Model:
     """Make each YOLOX head in ``model`` run on ``mps``, and give it the batched loss. It works in place."""
     if not isinstance(model, nn.Module):
@@ -109,7 +91,5 @@ def port(model: Model) -> Model:
             "none of its modules has decode_outputs, strides, cls_preds, reg_preds and obj_preds."
         )
     for head in heads:
-        if not isinstance(head, _Ported):
-            kind: type = type(head)
-            head.__class__ = _ported(kind)
+        port_in_place(head, overrides)
     return model

@@ -1,0 +1,142 @@
+"""The hooks of upstream's Lightning modules, from careamics 0.2 on."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from careamics.dataset.image_region_data import ImageRegionData
+from careamics.lightning.data import CareamicsDataModule
+from torch import Tensor
+
+from . import _memory
+from ._checks import check_images
+from ._compat import MASKERS
+from ._masking import upload_with_mask
+from ._planned import PlannedDataModule, as_cropped, core_of
+from ._predictor import Predictor, can_plan
+from ._wrapping import Method, wrapped
+
+_LOG = logging.getLogger("mps_ports")
+
+
+def _datamodule(module: Any) -> Any:
+    datamodule = getattr(module._trainer, "datamodule", None)
+    return datamodule if isinstance(datamodule, CareamicsDataModule) else None
+
+
+def _prepare_data(upstream: Method, module: Any) -> None:
+    upstream(module)
+    if datamodule := _datamodule(module):
+        check_images(datamodule, supervised=not hasattr(module, "n2v_manipulate"))
+
+
+def _setup(upstream: Method, module: Any, stage: str) -> None:
+    upstream(module, stage)
+    if stage == "fit" and (datamodule := _datamodule(module)) and can_plan(module.model):
+        batch, patch = min(datamodule.batch_size, len(datamodule.train_dataset)), datamodule.config.patching.patch_size
+        value_bytes = 2 if "16" in str(module.trainer.precision) else 4
+        _memory.check_batch_fits(module.model, batch, patch, module.trainer.strategy.root_device, value_bytes)
+
+
+def predicts_in_tiles(module: Any) -> bool:
+    """A subclass's own step may do anything with the batch and the network, so it gets them as upstream's does."""
+    return can_plan(module.model) and type(module).predict_step.__module__.startswith("careamics.")
+
+
+def _transfer(upstream: Method, module: Any, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+    """Lightning would also upload each number of the metadata, and on ``mps`` wait for every copy."""
+    regions = isinstance(batch, tuple | list) and all(isinstance(region, ImageRegionData) for region in batch)
+    if not regions or device.type == "cpu" or not upstream.__qualname__.startswith("DataHooks."):
+        return upstream(module, batch, device, dataloader_idx)
+    predicting = module._trainer is not None and module.trainer.predicting
+    if predicting and predicts_in_tiles(module):
+        return batch
+    masker, moved = getattr(module, "n2v_manipulate", None), []
+    for region in batch:
+        if isinstance(masker, MASKERS) and not (predicting or moved):
+            moved.append(region._replace(data=upload_with_mask(masker, region.data, device)))
+        else:
+            moved.append(region._replace(data=upstream(module, region.data, device, dataloader_idx)))
+    return moved
+
+
+def _log(upstream: Method, module: Any, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+    """Lightning would upload the learning rate in mid-step, and read the loss back two or more times."""
+    in_step = module._current_fx_name == "training_step" and module.device.type != "cpu"
+    if in_step and name == "learning_rate" and isinstance(value, float):
+        value = torch.tensor(value, device="cpu")
+    can_defer = module.automatic_optimization and hasattr(module.on_after_backward, "_upstream")
+    if in_step and can_defer and name == "train_loss" and isinstance(value, Tensor):
+        vars(module)["_loss_to_log"] = value.detach(), arguments, options
+    else:
+        upstream(module, name, value, *arguments, **options)
+
+
+def _on_after_backward(upstream: Method, module: Any) -> None:
+    """The step's one wait. By now the device has all of its long work."""
+    if deferred := vars(module).pop("_loss_to_log", None):
+        loss, arguments, options = deferred
+        module.log("train_loss", loss.cpu(), *arguments, **options)
+    upstream(module)
+
+
+def _with_fused(fused: bool | None, _: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"param_groups": [group | {"fused": fused} for group in state["param_groups"]]}
+
+
+def _configure_optimizers(upstream: Method, module: Any) -> Any:
+    """On ``mps``, Adam takes several launches for each parameter unless it is fused. Checkpoints do not say so."""
+    result = upstream(module)
+    optimizer = result.get("optimizer") if isinstance(result, dict) else None
+    on_gpu = all((p.is_mps or p.is_cuda) and p.dtype == torch.float32 for p in module.parameters())
+    if type(optimizer) is torch.optim.Adam and on_gpu:
+        chosen = optimizer.defaults
+        if chosen["fused"] is None and chosen["foreach"] is None and not chosen["differentiable"]:
+            for group in optimizer.param_groups:
+                group["fused"] = True
+            optimizer.register_state_dict_post_hook(functools.partial(_with_fused, None))
+            optimizer.register_load_state_dict_pre_hook(functools.partial(_with_fused, True))
+    return result
+
+
+def _predict_step(upstream: Method, module: Any, batch: Any, batch_idx: int, *arguments: Any, **options: Any) -> Any:
+    if not predicts_in_tiles(module):
+        _LOG.info("Prediction takes upstream's path, because the network or predict_step is not CAREamics' own.")
+        return upstream(module, batch, batch_idx, *arguments, **options)
+    # It lives on the loop's datamodule, so that no later prediction can meet these weights.
+    datamodule = module.trainer.datamodule
+    if batch_idx == 0 or "_predictor" not in vars(datamodule):
+        datamodule._predictor = Predictor(module.model)
+    planned = isinstance(datamodule, PlannedDataModule)
+
+    def network(x: Tensor) -> Tensor:
+        return datamodule._predictor(x, core_of(batch[0]) if planned else None)
+
+    # This hides the submodule from upstream's step, without unregistering it.
+    vars(module)["model"] = network
+    try:
+        region = upstream(module, batch, batch_idx, *arguments, **options)
+    finally:
+        del vars(module)["model"]
+    return as_cropped(region) if planned else region
+
+
+def _on_predict_end(upstream: Method, module: Any) -> None:
+    if (datamodule := module.trainer.datamodule) is not None:
+        vars(datamodule).pop("_predictor", None)
+    upstream(module)
+
+
+def overrides(kind: type) -> dict[str, Method]:
+    wrappers: dict[str, Method] = {
+        "prepare_data": _prepare_data,
+        "setup": _setup,
+        "transfer_batch_to_device": _transfer,
+        "log": _log,
+        "on_after_backward": _on_after_backward,
+        "configure_optimizers": _configure_optimizers,
+        "predict_step": _predict_step,
+        "on_predict_end": _on_predict_end,
+    }
+    return wrapped(kind, wrappers)

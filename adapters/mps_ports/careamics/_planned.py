@@ -1,0 +1,113 @@
+"""Feed upstream's prediction loop with our tiles. Its callbacks, stitching and writers then work as ever."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from careamics.dataset.patching import TiledPatching
+from careamics.lightning.data import CareamicsDataModule
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+
+from . import _memory
+from ._tiles import Box, Geometry, lengths, relative
+
+_LOG = logging.getLogger("mps_ports")
+
+
+def _starts(box: Box) -> tuple[int, ...]:
+    return tuple(side.start for side in box)
+
+
+class _Tiles(TiledPatching):
+    def __init__(self, geometry: Geometry, shapes: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]) -> None:
+        self.data_shapes, self.tile_specs = shapes, []
+        for index, (shape, size) in enumerate(zip(shapes, sizes, strict=True)):
+            tiles = geometry.tiles(shape[2:], size)
+            self.tile_specs += [
+                {
+                    "data_idx": index,
+                    "sample_idx": sample,
+                    "coords": _starts(tile.window),
+                    "patch_size": lengths(tile.window),
+                    "crop_coords": _starts(relative(tile.core, tile.window)),
+                    "crop_size": lengths(tile.core),
+                    "stitch_coords": _starts(tile.core),
+                    "total_tiles": len(tiles) * shape[0],
+                }
+                for sample, tile in itertools.product(range(shape[0]), tiles)
+            ]
+
+
+class _Batches(BatchSampler):
+    """A batch holds tiles of one kind, and no more than fit. ``fitting`` gives that number and the kind."""
+
+    def __init__(
+        self, sampler: Any, batch_size: int, drop_last: bool, fitting: Callable[[int], tuple[int, Any]]
+    ) -> None:
+        super().__init__(sampler, batch_size, drop_last)
+        self._batches = []
+        for (most, _), run in itertools.groupby(sampler, fitting):
+            indices, count = list(run), min(batch_size, most)
+            self._batches += [indices[start : start + count] for start in range(0, len(indices), count)]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+class PlannedDataModule(CareamicsDataModule):
+    """Its tiles have ``tile_size`` or, if that is None, the size that suits each image and the device."""
+
+    tile_size: Sequence[int] | None = None
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        unet = self.trainer.lightning_module.model
+        self._geometry, self._voxels = Geometry.of(unet), _memory.most_voxels(unet, self.trainer.strategy.root_device)
+        # Before 0.3, the dataset itself holds these.
+        holder = getattr(self.predict_dataset, "patch_constructor", self.predict_dataset)
+        shapes = holder.input_extractor.shapes
+        sizes = {
+            shape: self._named_size(shape) if self.tile_size else _memory.tile_size(unet, shape, self._voxels)
+            for shape in {tuple(shape[2:]) for shape in shapes}
+        }
+        self.tiles = _Tiles(self._geometry, shapes, [sizes[tuple(shape[2:])] for shape in shapes])
+        holder.patching_strategy = self.tiles
+        _LOG.info("Predicting %d tiles. Their size, by the image's shape: %s.", self.tiles.n_patches, sizes)
+
+    def _named_size(self, shape: Sequence[int]) -> Sequence[int]:
+        size, overlap = self.tile_size or (), self._geometry.overlap
+        if any(side <= overlap and side < length for side, length in zip(size, shape, strict=True)):
+            _LOG.warning(
+                "Tiles of %s may leave faint seams in an image of %s: this network needs an overlap of %d, "
+                "and shorter sides overlap by half. Leave tile_size out to get exact tiles.",
+                *(tuple(size), shape, overlap),
+            )
+        return size
+
+    def _fitting(self, index: int) -> tuple[int, tuple[Any, ...]]:
+        spec = self.tiles.tile_specs[index]
+        count = self._voxels // self._geometry.voxels(spec["patch_size"])
+        return max(1, count), (spec["patch_size"], spec["crop_coords"], spec["crop_size"])
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        batches = _Batches(SequentialSampler(self.predict_dataset), self.batch_size, False, self._fitting)
+        ours = {"shuffle", "drop_last", "sampler", "batch_sampler"}
+        options = {name: value for name, value in self.config.pred_dataloader_params.items() if name not in ours}
+        return DataLoader(self.predict_dataset, batch_sampler=batches, **options)
+
+
+def core_of(region: Any) -> Box:
+    """The part of a batch's tiles that will be stitched."""
+    sides = zip(region.region_spec["crop_coords"], region.region_spec["crop_size"], strict=True)
+    return tuple(slice(int(starts[0]), int(starts[0] + sizes[0])) for starts, sizes in sides)
+
+
+def as_cropped(region: Any) -> Any:
+    """Mark a prediction as holding the cores alone."""
+    origins = [torch.zeros_like(starts) for starts in region.region_spec["crop_coords"]]
+    return region._replace(region_spec=region.region_spec | {"crop_coords": origins})
