@@ -23,7 +23,7 @@ from careamics.config import create_advanced_n2v_config
 from lightning.pytorch import Callback
 
 import mps_ports
-from _timing import hardware, milliseconds, verdict
+from _timing import hardware, one_thread_milliseconds, verdict
 from careamics import CAREamist
 from mps_ops._runtime.choice import CHOICES
 from mps_ports._device import default_device
@@ -87,7 +87,7 @@ def ops(_: str) -> list[bool]:
         def both(work: Callable[[], torch.Tensor], inputs: Any = inputs, grad: torch.Tensor = grad) -> object:
             return torch.autograd.grad(work(), inputs, grad)
 
-        times = [milliseconds(functools.partial(both, work), DEVICE, calls=5) for work in works]
+        times = [one_thread_milliseconds(functools.partial(both, work), DEVICE, calls=5) for work in works]
         print(f"{f'{name} {shapes[0]}':46}{times[0]:10.3f}{times[1]:10.3f}")
     return []
 

@@ -6,6 +6,10 @@ import torch
 from careamics import config as configs
 
 ALGORITHMS = ["n2v", "n2v2", "structn2v", "care", "n2n"]
+# careamics 0.2 has two directions, under another name.
+_HAS_CROSS = "struct_n2v_axes" in getattr(configs, "create_advanced_n2v_config", lambda: None).__annotations__
+_STRUCT = "struct_n2v_axes" if _HAS_CROSS else "struct_n2v_axis"
+DIRECTIONS = ["horizontal", "vertical", "cross", "square"][: 4 if _HAS_CROSS else 2]
 
 
 def image(*shape, seed=0):
@@ -14,7 +18,16 @@ def image(*shape, seed=0):
     return (100 + 20 * waves + np.random.default_rng(seed).normal(0, 5, shape)).astype(np.float32)
 
 
-def configuration(algorithm="n2v", axes="ZYX", accelerator="auto", steps=2, model=None, trainer=None, **options):
+def configuration(
+    algorithm="n2v",
+    axes="ZYX",
+    accelerator="auto",
+    steps=2,
+    model=None,
+    trainer=None,
+    direction="horizontal",
+    **options,
+):
     trainer = {"accelerator": accelerator, "num_sanity_val_steps": 0, "enable_model_summary": False} | (trainer or {})
     defaults = {
         "experiment_name": "test",
@@ -29,9 +42,7 @@ def configuration(algorithm="n2v", axes="ZYX", accelerator="auto", steps=2, mode
     if "n2v" in algorithm:
         defaults |= {"use_n2v2": "2v2" in algorithm, "masked_pixel_percentage": 2.0, "roi_size": 5}
     if "struct" in algorithm:
-        # Its name changed in 0.3.
-        arguments = configs.create_advanced_n2v_config.__annotations__
-        defaults[next(name for name in arguments if name.startswith("struct_n2v_ax"))] = "horizontal"
+        defaults[_STRUCT] = direction
     create = getattr(configs, f"create_advanced_{'n2v' if 'n2v' in algorithm else algorithm}_config")
     model = {"num_channels_init": 8} | (model or {})
     return create(axes=axes, num_steps=steps, trainer_params=trainer, model_params=model, **defaults | options)

@@ -126,8 +126,8 @@ def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, paddi
     if x.is_cpu or x.dim() != 5 or x.dtype != torch.float32 or torch.is_autocast_enabled(x.device.type):
         return _torch(x, weight, bias, *options)
     x, way = x.contiguous(), "torch"
-    sound = x.shape[1] == weight.shape[1] * groups and x.shape[2] + 2 * padding[0] >= weight.shape[2] > 2 * padding[0]
-    if sound and len(x) * x.shape[2] < _UNSAFE_BATCH and 0 < x.numel() * weight.shape[2] <= MOST_ELEMENTS:
-        growth = len(weight) / x.shape[1]
-        way = _CHOICE.pick(x, weight, bias, options=options, growth=growth, least=max(weight.shape[2:]))
+    (batch, channels, depth, _, _), (outputs, inputs, taps, *window) = x.shape, weight.shape
+    sound = channels == inputs * groups and depth + 2 * padding[0] >= taps > 2 * padding[0]
+    if sound and batch * depth < _UNSAFE_BATCH and 0 < x.numel() * taps <= MOST_ELEMENTS:
+        way = _CHOICE.pick(x, weight, bias, options=options, growth=outputs / channels, least=max(taps, *window))
     return _CHOICE.ways[way](x, weight, bias, *options)

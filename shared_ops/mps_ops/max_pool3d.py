@@ -41,7 +41,7 @@ def _backward(grad_out: Tensor, winners: Tensor, shape: torch.Size, window: int,
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     x, results = pattern(1, 2, 5, 4, 7), []
     x[0, 0, 1, 1, 2:4], x[0, 1, :2, :2, :2] = torch.nan, -torch.inf
-    for stride in (1, 2):
+    for stride in (1, 2, 3):
         out, indices = functional.max_pool3d(x, 2, stride, return_indices=True)
         grad_out = pattern(*out.shape) + 4
         if kernel:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import pickle
 import sys
@@ -103,22 +104,21 @@ def test_a_step_has_one_upload_one_wait_and_steady_shapes(make, simulate, algori
         assert counts["launch"].total() < 200
 
 
-@pytest.mark.parametrize("algorithm", ["n2v", "n2v2", "structn2v", "structn2v2"])
-def test_the_masks_are_upstreams_for_a_batch_that_is_already_on_the_device(mps, algorithm):
-    config = configuration(algorithm, "CZYX", n_channels=2).algorithm_config
-    stock, ported = N2VManipulate(config.n2v_config, device="cpu"), port(create_module(config)).n2v_manipulate
-    for batch in torch.randn(2, 2, 2, 8, 16, 16):
-        actual = ported(batch.to(mps))
-        assert {tensor.device for tensor in actual} == {mps}
-        torch.testing.assert_close(actual, stock(batch), rtol=0, atol=0, check_device=False)
+@pytest.mark.parametrize("halve_at", [None, 2])
+def test_the_logged_losses_and_rates_are_stocks(make, halve_at):
+    class Halve(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == halve_at:
+                trainer.optimizers[0].param_groups[0]["lr"] /= 2
 
-
-def test_a_batch_that_changes_after_its_upload_is_masked_afresh(mps):
-    from mps_ports.careamics._masking import upload_with_mask
-
-    masker = port(create_module(configuration().algorithm_config)).n2v_manipulate
-    masked, _, _ = masker(upload_with_mask(masker, torch.rand(1, 1, 8, 16, 16), mps).add_(5))
-    assert masked.min() >= 5
+    logs = []
+    for build, accelerator in ((functools.partial(stock_on_cpu, make), "cpu"), (make, "auto")):
+        config = configuration("n2v", "YX", accelerator, steps=4, num_epochs=2, trainer={"log_every_n_steps": 3})
+        (path,) = train(build(config, callbacks=[Halve()])).work_dir.rglob("metrics.csv")
+        logs.append(np.genfromtxt(path, delimiter=",", names=True))
+    assert logs[0].dtype.names == logs[1].dtype.names
+    for name in ("learning_rate", "train_loss_step", "train_loss_epoch", "val_loss"):
+        np.testing.assert_allclose(logs[1][name], logs[0][name], rtol=1e-6 if name == "learning_rate" else 2e-3)
 
 
 def test_the_cpu_works_on_a_machine_with_mps(make, simulate):

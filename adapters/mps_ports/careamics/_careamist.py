@@ -35,7 +35,15 @@ class CAREamistMPS(CAREamist):
 
     @functools.wraps(CAREamist.predict)
     def predict(self, pred_data: Any, **options: Any) -> Any:
-        return super().predict(pred_data, **self._with_tiles(options))
+        options = self._with_tiles(options)
+        if not isinstance(options.get("tile_overlap"), _Planned) or self.trainer.world_size > 1:
+            return super().predict(pred_data, **options)
+        # Upstream would keep every tile, and then make three copies of the result.
+        checkpoint = self._get_default_ckpt(options.pop("checkpoint", None))
+        datamodule = self._build_predict_datamodule(pred_data, **options)
+        datamodule.images = {}
+        self.trainer.predict(self.model, datamodule=datamodule, return_predictions=False, ckpt_path=checkpoint)
+        return datamodule.take_results()
 
     @functools.wraps(CAREamist.predict_to_disk)
     def predict_to_disk(self, pred_data: Any, **options: Any) -> None:

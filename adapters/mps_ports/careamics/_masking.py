@@ -1,17 +1,24 @@
 """Noise2Void's masking, on the host.
 
 On a GPU, upstream's code waits for the host some twenty times a step, and its shapes change with each draw.
-It touches a few hundred voxels, so here that very code runs on the batch before it is uploaded.
+It touches a few hundred voxels, so here it happens before the batch is uploaded.
 """
 
+import copy
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._blind_spots import Settings, with_blind_spots
 from ._wrapping import Method, wrapped
 
+_LOG = logging.getLogger("mps_ports")
 _READY = "_mps_ports_masked"
+
+# The value of ``changed_only`` that gives upstream's masks, or None if neither does.
+_variants: dict[tuple[Any, ...], bool | None] = {}
 
 
 def _host_generator(masker: Any) -> torch.Generator:
@@ -24,27 +31,58 @@ def _host_generator(masker: Any) -> torch.Generator:
     return masker._host_rng
 
 
+def _upstreams(upstream: Method, masker: Any, batch: Tensor, rng: torch.Generator) -> Tensor:
+    twin = copy.copy(masker)
+    twin.rng = rng
+    masked, _, mask = upstream(twin, batch)
+    return torch.stack([batch, masked, mask.to(batch.dtype)])
+
+
+def _find_variant(upstream: Method, masker: Any, settings: Settings, shape: torch.Size) -> bool | None:
+    """Releases differ in whether the mask holds a spot that kept its value, so the sample has a flat part."""
+    sample = torch.rand(2, 1, *shape, generator=torch.Generator().manual_seed(0))
+    sample[0] = 1
+    expected = _upstreams(upstream, masker, sample, torch.Generator().manual_seed(1))
+    for changed_only in (False, True):
+        ours = with_blind_spots(sample.numpy(), settings, torch.Generator().manual_seed(1), changed_only)
+        if torch.from_numpy(ours).equal(expected):
+            return changed_only
+    _LOG.info("Masking takes upstream's slower code, on the host, because ours gives other masks for %s.", settings)
+    return None
+
+
+def _stacked(upstream: Method, masker: Any, batch: Tensor) -> Tensor:
+    """A batch on the host, its masked version and the mask."""
+    settings, rng = Settings.of(masker), _host_generator(masker)
+    fits = not (settings.median and settings.line and settings.line[1] > settings.roi)
+    if fits and batch.dtype == torch.get_default_dtype() == torch.float32 and not batch.requires_grad:
+        key = upstream, settings, batch.shape[2:], getattr(masker, "remove_center", True)
+        if key not in _variants:
+            _variants[key] = _find_variant(upstream, masker, settings, batch.shape[2:])
+        if (changed_only := _variants[key]) is not None:
+            return torch.from_numpy(with_blind_spots(batch.numpy(), settings, rng, changed_only))
+    return _upstreams(upstream, masker, batch, rng)
+
+
 def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def _mask(upstream: Method, masker: Any, batch: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+def _mask(upstream: Method, masker: Any, batch: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
     owner, version, masked, mask = vars(batch).pop(_READY, (None,) * 4)
-    if owner is masker and version == _version(batch):
-        return masked, batch, mask
-    own, masker.rng = masker.rng, _host_generator(masker)
-    try:
-        masked, _, mask = upstream(masker, batch.cpu(), *arguments, **options)
-    finally:
-        masker.rng = own
-    return masked.to(batch.device), batch, mask.to(batch.device)
+    if owner is not masker or version != _version(batch):
+        masked, mask = _stacked(upstream, masker, batch.cpu())[1:].to(batch.device).unbind()
+    return masked, batch, mask.to(torch.uint8)
+
+
+def is_ported(masker: object) -> bool:
+    return callable(masker) and hasattr(type(masker).__call__, "_upstream")
 
 
 def upload_with_mask(masker: Any, batch: Tensor, device: torch.device) -> Tensor:
     """Move a batch to the device in one copy, together with the answer to the masker's next call on it."""
-    masked, _, mask = masker(batch)
-    moved, masked, mask_as_float = torch.stack([batch, masked, mask.to(batch.dtype)]).to(device).unbind()
-    vars(moved)[_READY] = masker, _version(moved), masked, mask_as_float.to(mask.dtype)
+    moved, masked, mask = _stacked(type(masker).__call__._upstream, masker, batch).to(device).unbind()
+    vars(moved)[_READY] = masker, _version(moved), masked, mask
     return moved
 
 

@@ -9,11 +9,10 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.data import CareamicsDataModule
 from torch import Tensor
 
-from . import _memory
+from . import _logging, _memory
 from ._checks import check_images
-from ._compat import MASKERS
-from ._masking import upload_with_mask
-from ._planned import PlannedDataModule, as_cropped, core_of
+from ._masking import is_ported, upload_with_mask
+from ._planned import PlannedDataModule, core_of
 from ._predictor import Predictor, can_plan
 from ._wrapping import Method, wrapped
 
@@ -54,31 +53,17 @@ def _transfer(upstream: Method, module: Any, batch: Any, device: torch.device, d
         return batch
     masker, moved = getattr(module, "n2v_manipulate", None), []
     for region in batch:
-        if isinstance(masker, MASKERS) and not (predicting or moved):
+        if is_ported(masker) and not (predicting or moved):
             moved.append(region._replace(data=upload_with_mask(masker, region.data, device)))
         else:
             moved.append(region._replace(data=upstream(module, region.data, device, dataloader_idx)))
     return moved
 
 
-def _log(upstream: Method, module: Any, name: str, value: Any, *arguments: Any, **options: Any) -> None:
-    """Lightning would upload the learning rate in mid-step, and read the loss back two or more times."""
-    in_step = module._current_fx_name == "training_step" and module.device.type != "cpu"
-    if in_step and name == "learning_rate" and isinstance(value, float):
-        value = torch.tensor(value, device="cpu")
-    can_defer = module.automatic_optimization and hasattr(module.on_after_backward, "_upstream")
-    if in_step and can_defer and name == "train_loss" and isinstance(value, Tensor):
-        vars(module)["_loss_to_log"] = value.detach(), arguments, options
-    else:
-        upstream(module, name, value, *arguments, **options)
-
-
-def _on_after_backward(upstream: Method, module: Any) -> None:
-    """The step's one wait. By now the device has all of its long work."""
-    if deferred := vars(module).pop("_loss_to_log", None):
-        loss, arguments, options = deferred
-        module.log("train_loss", loss.cpu(), *arguments, **options)
-    upstream(module)
+def _backward(upstream: Method, module: Any, *arguments: Any, **options: Any) -> None:
+    """With one device, autograd's second thread only adds the time to hand the work over."""
+    with torch.autograd.set_multithreading_enabled(False):
+        upstream(module, *arguments, **options)
 
 
 def _with_fused(fused: bool | None, _: Any, state: dict[str, Any]) -> dict[str, Any]:
@@ -119,7 +104,7 @@ def _predict_step(upstream: Method, module: Any, batch: Any, batch_idx: int, *ar
         region = upstream(module, batch, batch_idx, *arguments, **options)
     finally:
         del vars(module)["model"]
-    return as_cropped(region) if planned else region
+    return datamodule.finish(region) if planned else region
 
 
 def _on_predict_end(upstream: Method, module: Any) -> None:
@@ -133,8 +118,10 @@ def overrides(kind: type) -> dict[str, Method]:
         "prepare_data": _prepare_data,
         "setup": _setup,
         "transfer_batch_to_device": _transfer,
-        "log": _log,
-        "on_after_backward": _on_after_backward,
+        "log": _logging.log,
+        "on_train_epoch_start": _logging.on_train_epoch_start,
+        "backward": _backward,
+        "on_after_backward": _logging.on_after_backward,
         "configure_optimizers": _configure_optimizers,
         "predict_step": _predict_step,
         "on_predict_end": _on_predict_end,

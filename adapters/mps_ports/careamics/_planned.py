@@ -1,13 +1,16 @@
-"""Feed upstream's prediction loop with our tiles. Its callbacks, stitching and writers then work as ever."""
+"""Feed upstream's prediction loop with our tiles. Its callbacks and writers then work as ever."""
 
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from careamics.dataset.patching import TiledPatching
 from careamics.lightning.data import CareamicsDataModule
+from careamics.lightning.prediction import decollate_image_region_data
+from careamics.utils.reshape_array import restore_array
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from . import _memory
@@ -63,6 +66,7 @@ class PlannedDataModule(CareamicsDataModule):
     """Its tiles have ``tile_size`` or, if that is None, the size that suits each image and the device."""
 
     tile_size: Sequence[int] | None = None
+    images: dict[int, Any] | None = None
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -100,14 +104,34 @@ class PlannedDataModule(CareamicsDataModule):
         options = {name: value for name, value in self.config.pred_dataloader_params.items() if name not in ours}
         return DataLoader(self.predict_dataset, batch_sampler=batches, **options)
 
+    def finish(self, batch: Any) -> Any:
+        """Mark a prediction as holding the cores alone and, if ``images`` is a dictionary, paste them there."""
+        origins = [torch.zeros_like(starts) for starts in batch.region_spec["crop_coords"]]
+        batch = batch._replace(region_spec=batch.region_spec | {"crop_coords": origins})
+        if self.images is not None:
+            for region in decollate_image_region_data(batch):
+                spec, (samples, _, *shape) = region.region_spec, region.data_shape
+                if spec["data_idx"] not in self.images:
+                    canvas = np.empty((samples, len(region.data), *shape), np.float32)
+                    self.images[spec["data_idx"]] = region._replace(data=canvas)
+                place = (slice(a, a + n) for a, n in zip(spec["stitch_coords"], spec["crop_size"], strict=True))
+                self.images[spec["data_idx"]].data[spec["sample_idx"], :, *place] = region.data
+        return batch
+
+    def take_results(self) -> tuple[list[np.ndarray], list[str]]:
+        """The images with the input's order of axes, and their sources."""
+        regions, self.images = list((self.images or {}).values()), None
+        arrays = [
+            restore_array(
+                r.data, r.axes, r.original_data_shape, *([r.target_axes] if "target_axes" in r._fields else [])
+            )
+            for r in regions
+        ]
+        sources = [region.source for region in regions]
+        return arrays, [] if set(sources) == {"array"} else sources
+
 
 def core_of(region: Any) -> Box:
     """The part of a batch's tiles that will be stitched."""
     sides = zip(region.region_spec["crop_coords"], region.region_spec["crop_size"], strict=True)
     return tuple(slice(int(starts[0]), int(starts[0] + sizes[0])) for starts, sizes in sides)
-
-
-def as_cropped(region: Any) -> Any:
-    """Mark a prediction as holding the cores alone."""
-    origins = [torch.zeros_like(starts) for starts in region.region_spec["crop_coords"]]
-    return region._replace(region_spec=region.region_spec | {"crop_coords": origins})

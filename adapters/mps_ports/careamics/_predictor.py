@@ -67,6 +67,7 @@ class Predictor:
         self._geometry = Geometry.of(unet)
         self._voxels = _memory.most_voxels(unet, self._device)
         self._unet = port(_folded(unet))
+        self._cached_for: object = None
 
     def __call__(self, x: Tensor, keep: Box | None = None) -> Tensor:
         """The part ``keep`` of the result. On running out of memory, it tries again with smaller tiles."""
@@ -96,8 +97,15 @@ class Predictor:
                 out[group, :, *relative(core, keep)] = part.cpu()
         return out
 
+    def _drop_stale_cache(self, shape: torch.Size, core: tuple[int, ...]) -> None:
+        """Blocks that torch cached for one large tile seldom fit another shape, and would add up beyond the budget."""
+        if self._cached_for not in (None, (shape, core)) and 4 * shape[0] * shape[2:].numel() > self._voxels:
+            _memory.release(self._device)
+        self._cached_for = shape, core
+
     def _core(self, window: Tensor, core: Box) -> Tensor:
         """The last block is half of the work and sets the peak of memory, so it runs on the core alone, in slabs."""
+        self._drop_stale_cache(window.shape, lengths(core))
         unet, x = self._unet, _mirrored(window.contiguous().to(self._device), self._geometry)
         decoder = unet.decoder
         if _is_watched(unet, decoder, *decoder.decoder_blocks[-1].modules(), unet.final_conv, unet.final_activation):

@@ -88,13 +88,14 @@ class Choice:
         """
         if way := self.fixed():
             return way
-        tensors = (x, *others)
-        training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-        size = min(int(x.numel() * max(1, growth)), _MOST_ELEMENTS).bit_length() // 3
-        shapes = tuple(None if t is None else t.shape for t in others)
+        training = torch.is_grad_enabled() and (
+            x.requires_grad or any(t is not None and t.requires_grad for t in others)
+        )
+        size = min(int(x.numel() // x.shape[0] * max(1, growth)), _MOST_ELEMENTS).bit_length() // 3
+        shapes = tuple([None if t is None else t.shape for t in others])
         key = (x.device, training, (x.shape[1], size, shapes, options))
-        if key not in self._outcomes:
-            with torch.inference_mode(False), torch.enable_grad():
+        if (outcome := self._outcomes.get(key)) is None:
+            with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 generator = torch.Generator(x.device).manual_seed(0)
                 inputs = [
                     None if shape is None else torch.randn(shape, generator=generator, device=x.device, dtype=x.dtype)
@@ -102,11 +103,11 @@ class Choice:
                 ]
                 if prepare and inputs[0] is not None:
                     inputs[0] = prepare(inputs[0])
-                for trial, real in zip(inputs, tensors, strict=True):
+                for trial, real in zip(inputs, (x, *others), strict=True):
                     if trial is not None and real is not None:
                         trial.requires_grad_(training and real.requires_grad)
-                self._outcomes[key] = self._try(inputs, options, generator)
-        return self._outcomes[key].way
+                outcome = self._outcomes[key] = self._try(inputs, options, generator)
+        return outcome.way
 
     def _try(
         self, inputs: Sequence[Tensor | None], options: Sequence[Hashable], generator: torch.Generator
