@@ -14,6 +14,7 @@ INSTALLED = list(filter(is_installed, PORTS))
 # For each port, upstream's names that a script would import or reach.
 NAMES = {
     "scvi": ["cell2location.models:Cell2location", "cell2location.models:RegressionModel"],
+    "careamics": ["careamics:CAREamist", "careamics.models.unet:UNet.forward"],
     "pyg": ["torch_geometric.nn:fps", "torch_geometric.nn:PointNetConv.forward"],
     "yolox": ["yolox.utils:postprocess"],
 }

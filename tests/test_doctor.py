@@ -179,20 +179,23 @@ def test_the_exit_code_follows_the_problems(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("port", EACH_PORT)
-def test_each_trial_passes(mps, port):
+def test_each_trial_passes(mps, port, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     finding = trials.trial(port, mps)
     assert finding.level == "ok", finding.text
-    assert finding.figures["error"] > 0
+    assert finding.figures["device"] == mps.type
 
 
 @pytest.mark.parametrize(
     ("port", "op", "old", "new"),
     [
         pytest.param("pyg", "mps_ops._padded_edges", "passed - offset", "passed - 0.9f * offset", marks=needs("pyg")),
+        pytest.param("careamics", "mps_ops.upsample_trilinear3d", "0.75f", "0.74f", marks=needs("careamics")),
         pytest.param("yolox", "mps_ops._detection_loss", "grad[2] *", "1.01f * grad[2] *", marks=needs("yolox")),
     ],
 )
 def test_a_trial_finds_a_wrong_kernel_that_got_past_its_check(mps, monkeypatch, port, op, old, new):
+    monkeypatch.setenv("MPS_PORTS_UPSAMPLE_TRILINEAR3D", "kernel")
     module = importlib.import_module(op)
     assert module._GATE.is_open(mps)
     assert old in module._LIBRARY.source

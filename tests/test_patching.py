@@ -58,6 +58,13 @@ def test_a_missing_target_is_named_and_nothing_changes(table):
     assert Target.static() == "original"
 
 
+def test_a_folder_of_data_is_no_framework(tmp_path, monkeypatch):
+    (tmp_path / "pictures").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(_patching.PORTS, "toy", ("pictures",))
+    assert not _patching.is_installed("toy")
+
+
 def test_an_unknown_port():
     with pytest.raises(ValueError, match=r"'jax'.*scvi"):
         mps_ports.patch("jax")

@@ -4,8 +4,14 @@ import importlib.util
 from types import ModuleType
 
 
+def exists(package: str) -> bool:
+    """A mere folder of that name, such as one of data beside a script, does not count."""
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
+
+
 def require(extra: str, *modules: str) -> None:
-    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    missing = [module for module in modules if not exists(module)]
     if missing:
         raise ModuleNotFoundError(
             f"This part of mps-ports needs {' and '.join(missing)}. "

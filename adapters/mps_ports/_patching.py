@@ -1,9 +1,9 @@
 """Make upstream's own names use the ports, and undo that."""
 
 import importlib
-import importlib.util
 
 from ._changes import Change
+from ._extras import exists
 from ._releases import installed
 
 # Each port, and the packages of which it needs one. ``mps_ports.PORT._patches.table()`` lists its changes.
@@ -18,7 +18,7 @@ applied: dict[str, list[Change]] = {}
 
 
 def is_installed(port: str) -> bool:
-    return any(importlib.util.find_spec(package) for package in PORTS[port])
+    return any(map(exists, PORTS[port]))
 
 
 def _check_names(names: tuple[str, ...]) -> None:

@@ -34,6 +34,8 @@ _TAKES_CPU_SCALAR = {"fill_", "masked_fill_", "index_fill_", "index_put_", "_ind
 _UNINITIALISED = {"empty", "empty_strided"}
 _NO_LAUNCH = {*_UNINITIALISED, "_efficientzerotensor", "_local_scalar_dense"}
 
+_reroutes: list[torch.library.Library] = []
+
 
 def overload(op: str) -> torch._ops.OpOverload:
     namespace, _, name = op.partition("::")
@@ -89,10 +91,27 @@ def _aten_flags(op: str, kind: str) -> Flag | None:
     return None
 
 
+def _dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    if not train or p == 0:
+        return input
+    return input * (input.new_empty(input.shape).bernoulli_(1 - p) * (1 / (1 - p) if p < 1 else 0))
+
+
+def _route_dropout(fused: bool) -> None:
+    """The newest releases send ``dropout`` on ``mps`` to ``native_dropout``, which the oldest lack and never call."""
+    while _reroutes:
+        _reroutes.pop()._destroy()
+    if not fused:
+        _reroutes.append(torch.library.Library("aten", "IMPL"))
+        for key in ("AutogradMPS", "MPS"):
+            _reroutes[0].impl("dropout", _dropout, key)
+
+
 def register(minor: int, *, fallback: bool, inspected: Container[str]) -> None:
     """Replace the device's operators by those of torch 2.``minor``."""
     library = native()
     library.mps_sim_clear_kernels(fallback)
+    _route_dropout(fused=_table.kinds(minor)["aten::native_dropout"] == "native")
     known = set(torch._C._dispatch_get_all_op_names())
     for op, kind in (dict.fromkeys(_MACOS_ONLY_ROUTE, "composite") | _table.kinds(minor)).items():
         flags = None

@@ -54,8 +54,8 @@ def test_quick_finds_the_shapes(quick, mps):
     assert hits >= 0.9 * max(len(truth["annotations"]), sum(len(record["objects"]) for record in records))
     assert read(quick / "metrics.json")["device"] == mps.type
     drawn, plain = (Image.open(quick / name) for name in ("annotated/0001.png.png", "shapes/demo/0001.png"))
-    assert drawn.size == plain.size
-    assert not np.array_equal(drawn, plain)
+    assert drawn.size == (4 * plain.width, 4 * plain.height)
+    assert 0.5 < np.equal(drawn, plain.resize(drawn.size, Image.Resampling.NEAREST)).mean() < 1
 
 
 def test_a_folder_with_a_bad_file(demo, quick, tmp_path, capsys):

@@ -72,6 +72,16 @@ def test_missing_operators(simulate, name):
         assert call().is_mps
 
 
+def test_dropout_runs_in_every_release(simulate):
+    def drop():
+        x = ones(200, grad=True)
+        out = F.dropout(x, 0.75)
+        assert out.unique().tolist() == [0, 4]
+        assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+
+    assert failing_releases(simulate, drop, RuntimeError, "") == []
+
+
 def test_torchvision_nms_waits_for_the_host():
     boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]], device="mps")
     with mps_sim.count() as counts:

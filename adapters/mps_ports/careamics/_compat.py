@@ -4,8 +4,10 @@ import importlib
 import importlib.util
 
 from .._extras import require
+from .._releases import warn_if_untested
 
 require("careamics", "careamics")
+warn_if_untested("careamics")
 
 
 def _find(*paths: str) -> tuple[type, ...]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._changes import Change, Rebind, Replace
+from .._extras import exists
 from ._head import may_be_head, overrides
 from ._postprocess import postprocess
 
@@ -52,7 +53,7 @@ class _Heads:
 
 def table() -> list[Change]:
     changes: list[Change] = [_Heads()]
-    if importlib.util.find_spec("yolox") and importlib.util.find_spec("yolox.utils"):
+    if exists("yolox") and importlib.util.find_spec("yolox.utils"):
         stock = importlib.import_module("yolox.utils").postprocess
         # An object of its own, or unpatching would also take ours from those who imported it in the meantime.
         changes.append(Rebind(stock, functools.update_wrapper(functools.partial(postprocess), postprocess)))

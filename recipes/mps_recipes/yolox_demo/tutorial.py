@@ -24,7 +24,7 @@ from .video import Video
 
 DOG_URL = "https://raw.githubusercontent.com/Megvii-BaseDetection/YOLOX/main/assets/dog.jpg"
 DOG_SHA256 = "5a9522051c3cec2bbd2f6323fccba32e8fbf3ddcc2b3e2fd46b04c720bc6f866"
-_QUICK_IMAGES = 12
+_QUICK_IMAGES, _LEAST_SIDE = 12, 256
 Record = dict[str, Any]
 
 
@@ -81,7 +81,7 @@ def _on_images(run: Run, detector: Detector, files: dict[Path, Path], limits: Li
         # The whole name stays, so that a.png and a.jpg do not collide. JPEG has a limit on the sides.
         suffix = ".jpg" if name.suffix.lower() in (".jpg", ".jpeg") and max(image.shape) <= 65_500 else ".png"
         with staged(run.out / "annotated" / name.parent) as scratch:
-            annotated(image, found).save(scratch / f"{name.name}{suffix}", quality=90)
+            annotated(image, found, _LEAST_SIDE).save(scratch / f"{name.name}{suffix}", quality=90)
         records.append({"file": name.as_posix(), **_record(image, found)})
 
 

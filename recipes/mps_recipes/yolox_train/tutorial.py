@@ -115,12 +115,13 @@ def _train(
 
 
 def _plot(history: list[dict[str, float]]) -> None:
-    _, axes = plt.subplots(1, 2, figsize=(10, 3.5), layout="constrained")
+    _, axes = plt.subplots(1, 2, sharex=True, figsize=(10, 3.5), layout="constrained")
     for axis, title, names in zip(axes, ("Training loss", "Validation AP"), (LOSSES, ("ap", "ap50")), strict=True):
         for name in names:
             rows = [row for row in history if name in row]
             axis.plot([row["epoch"] for row in rows], [row[name] for row in rows], ".-", label=name)
         axis.set(title=title, xlabel="Epoch")
+        axis.xaxis.get_major_locator().set_params(integer=True)
         axis.legend()
 
 

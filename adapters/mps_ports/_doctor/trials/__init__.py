@@ -43,7 +43,9 @@ def trial(port: str, device: torch.device) -> Finding:
     module = importlib.import_module(f".{port}", __package__)
     torch.manual_seed(0)
     try:
-        (expected, stock_seconds), (actual, seconds) = map(_timed, module.prepare(device))
+        # By default, NVIDIA GPUs round a convolution's input to 10 bits.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            (expected, stock_seconds), (actual, seconds) = map(_timed, module.prepare(device))
     except NoTrial as reason:
         return Finding(SKIPPED, str(reason))
     error = max(_error(*pair) for pair in zip(actual, expected, strict=True))

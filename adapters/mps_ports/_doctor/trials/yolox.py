@@ -2,12 +2,12 @@
 
 import copy
 import functools
-import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._extras import exists
 from ...yolox import port, postprocess
 from . import NoTrial, Work
 
@@ -29,7 +29,7 @@ def _step(head: Any, finish: Any, labels: Tensor, prediction: Tensor, *features:
 
 
 def prepare(device: torch.device) -> tuple[Work, Work]:
-    if importlib.util.find_spec("yolox") is None:
+    if not exists("yolox"):
         raise NoTrial("PeekingDuck's copy of YOLOX cannot train; the trial needs the yolox extra")
     from yolox import models, utils
 
