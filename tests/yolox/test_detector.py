@@ -172,11 +172,20 @@ def test_a_bad_file_in_a_folder_is_reported_and_the_rest_are_done(detector, rgb,
 
 def test_each_kind_of_weights_file(stock, detector, rgb, tmp_path, mps):
     save_file(stock.state_dict(), tmp_path / "nano.safetensors")
-    torch.save(stock.state_dict(), tmp_path / "bare.pth", _use_new_zipfile_serialization=False)
+    torch.save(stock.state_dict(), tmp_path / "bare.pth")
     random_state = torch.get_rng_state()
     for name in ("nano.safetensors", "bare.pth"):
         assert_same(Detector(str(tmp_path / name), class_names=NAMES, size=(64, 96), device=mps)(rgb), detector(rgb))
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_the_format_of_torch_1_5_loads_or_is_named(stock, tmp_path):
+    torch.save(stock.state_dict(), tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    if torch.__version__ < "2.16":
+        assert Detector(tmp_path / "old.pth", class_names=NAMES).class_names == NAMES
+    else:
+        with pytest.raises(ValueError, match=r"the format of torch 1\.5"):
+            Detector(tmp_path / "old.pth", class_names=NAMES)
 
 
 @pytest.mark.parametrize("name", _weights.NAMES)

@@ -18,6 +18,7 @@ from ._head import port
 NAMES = tuple(f"yolox_{size}" for size in ("nano", "tiny", "s", "m", "l", "x"))
 _RELEASE = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 _STEM, _CLASSES = "backbone.backbone.stem.conv.conv.weight", "head.cls_preds.0.weight"
+_OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)[:9]
 # Megvii's trainer stores its best AP as a NumPy scalar, under either name of NumPy's core.
 _SCALAR = np.float64(0).__reduce__()[0]
 _NUMBERS: list[Any] = [
@@ -50,12 +51,21 @@ def _download(name: str) -> Path:
     return path
 
 
+def _why_unreadable(error: Exception, start: bytes) -> str:
+    if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        return "it holds pickled objects, which could run code"
+    if start == _OLD_FORMAT and "zipfile" in str(error):
+        return "it has the format of torch 1.5, which this torch cannot load safely; save it again with torch 2.15"
+    return "it is damaged or of another kind"
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """A checkpoint in upstream's layout, from a ``.pth`` or safetensors file. No pickled code runs."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no weights file {path}.")
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        start = file.read(9)
+        is_safetensors = start[8:] == b"{"
         file.seek(0)
         try:
             with torch.serialization.safe_globals(_NUMBERS):
@@ -63,8 +73,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
                     safetensors.torch.load_file(path) if is_safetensors else torch.load(file, "cpu", weights_only=True)
                 )
         except Exception as error:
-            pickled = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
-            reason = "it holds pickled objects, which could run code" if pickled else "it is damaged or of another kind"
+            reason = _why_unreadable(error, start)
             raise ValueError(f"Cannot read {path} as .pth or safetensors weights: {reason}.") from error
     checkpoint = content if isinstance(content, dict) and "model" in content else {"model": content}
     state = checkpoint["model"]
