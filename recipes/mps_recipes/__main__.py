@@ -11,7 +11,7 @@ def main() -> None:
         from ._cli import app
 
         app(prog_name="mps-recipes")
-    except (ValueError, OSError, FloatingPointError, ImportError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError, MemoryError) as error:
         sys.exit(f"Error: {error}")
 
 

@@ -2,6 +2,7 @@
 
 import typer
 
+from .flywing.command import flywing
 from .lymph_node.command import lymph_node
 from .pointnet.command import pointnet_classification, pointnet_segmentation
 from .yolox_demo.command import yolox_demo
@@ -9,6 +10,7 @@ from .yolox_train.command import yolox_train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(lymph_node)
+app.command()(flywing)
 app.command()(pointnet_classification)
 app.command()(pointnet_segmentation)
 app.command()(yolox_demo)

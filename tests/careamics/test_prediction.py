@@ -148,7 +148,11 @@ def test_peak_memory_stays_within_the_budget_however_large_the_volume(ready, sim
         torch.mps.empty_cache()
         before = torch.mps.driver_allocated_memory()
         careamist.predict(image(4, 70, length))
-        assert 0.4 < (torch.mps.driver_allocated_memory() - before) / (20_000 * 160) < 1
+        assert (
+            0.3
+            < (torch.mps.driver_allocated_memory() - before) / (20_000 * _memory.bytes_per_voxel(careamist.model.model))
+            < 1
+        )
 
 
 @pytest.mark.parametrize("message", ["MPS backend out of memory (MPS allocated: 9 GB)", "Invalid buffer size: 9 GB"])

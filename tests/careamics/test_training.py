@@ -3,10 +3,12 @@ import functools
 import inspect
 import pickle
 import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
+from careamics.dataset.dataset import CareamicsDataset
 from careamics.lightning.data import CareamicsDataModule
 from careamics.lightning.modules import create_module
 from careamics.lightning.modules.n2v_utils import N2VManipulate
@@ -119,6 +121,22 @@ def test_the_logged_losses_and_rates_are_stocks(make, halve_at):
     assert logs[0].dtype.names == logs[1].dtype.names
     for name in ("learning_rate", "train_loss_step", "train_loss_epoch", "val_loss"):
         np.testing.assert_allclose(logs[1][name], logs[0][name], rtol=1e-6 if name == "learning_rate" else 2e-3)
+
+
+def test_the_next_batch_loads_during_the_backward_pass_and_its_error_is_raised(make, monkeypatch):
+    threads, read = [], CareamicsDataset.__getitem__
+
+    def spy(dataset, index):
+        threads.append(threading.current_thread() is threading.main_thread())
+        if len(threads) == 11:
+            raise OSError("The disk is gone.")
+        return read(dataset, index)
+
+    monkeypatch.setattr(CareamicsDataset, "__getitem__", spy)
+    with pytest.raises(OSError, match="disk is gone"):
+        train(make(configuration(axes="YX", steps=3, num_epochs=2)))
+    first, ahead, validation = [True] * 2, [False] * 4, [True] * 2
+    assert threads == [*first, *ahead, *validation, *first, False]
 
 
 def test_the_cpu_works_on_a_machine_with_mps(make, simulate):

@@ -11,9 +11,9 @@ import torch
 from ._tiles import Geometry
 
 BUDGET = "MPS_PORTS_MEMORY_GB"
-# Values per voxel at the peak of a prediction, in units of the top level's channels, a convolution's workspace
-# included.
-_PEAK_WIDTHS = {2: 6, 3: 5}
+# Values per voxel at the peak of a prediction, in units of the top level's channels, with a convolution's
+# workspace and the gaps in torch's cache.
+_PEAK_WIDTHS = {2: 7, 3: 6}
 # Larger tiles save little, and each of their convolutions would be long enough to tempt macOS's watchdog.
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 2**29, 2**31 - 1
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _logging, _memory
 from ._checks import check_images
+from ._loading import allow_loading_ahead, loading_ahead
 from ._masking import is_ported, upload_with_mask
 from ._planned import PlannedDataModule, core_of
 from ._predictor import Predictor, can_plan
@@ -32,7 +33,11 @@ def _prepare_data(upstream: Method, module: Any) -> None:
 
 def _setup(upstream: Method, module: Any, stage: str) -> None:
     upstream(module, stage)
-    if stage == "fit" and (datamodule := _datamodule(module)) and can_plan(module.model):
+    if stage != "fit" or not (datamodule := _datamodule(module)):
+        return
+    if module.trainer.world_size == 1:
+        allow_loading_ahead(datamodule)
+    if can_plan(module.model):
         batch, patch = min(datamodule.batch_size, len(datamodule.train_dataset)), datamodule.config.patching.patch_size
         value_bytes = 2 if "16" in str(module.trainer.precision) else 4
         _memory.check_batch_fits(module.model, batch, patch, module.trainer.strategy.root_device, value_bytes)
@@ -62,7 +67,7 @@ def _transfer(upstream: Method, module: Any, batch: Any, device: torch.device, d
 
 def _backward(upstream: Method, module: Any, *arguments: Any, **options: Any) -> None:
     """With one device, autograd's second thread only adds the time to hand the work over."""
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False), loading_ahead(module._trainer):
         upstream(module, *arguments, **options)
 
 

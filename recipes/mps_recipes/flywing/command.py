@@ -1,0 +1,55 @@
+"""The options of ``mps-recipes flywing``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from .._options import Device, Out, Quick, Seed
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    sizes = tuple(int(part) if part.isdecimal() else 0 for part in parts)
+    if len(sizes) not in (2, 3) or not all(size > 0 and size % 4 == 0 for size in sizes) or sizes[-1] != sizes[-2]:
+        raise typer.BadParameter(
+            "give Z,Y,X or Y,X as multiples of 4, with Y and X equal, such as 16,64,64", param_hint="--patch-size"
+        )
+    return sizes
+
+
+def flywing(
+    quick: Quick = False,
+    device: Device = None,
+    out: Out = None,
+    seed: Seed = 0,
+    stack: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="A TIFF file (ImageJ, OME or plain), or a zip with one.")
+    ] = None,
+    axes: Annotated[
+        str | None, Option(help="The file's axes, from T, Z, C, Y and X, such as ZYX.", show_default="its metadata")
+    ] = None,
+    patch_size: Annotated[
+        str | None, Option(help="Z,Y,X, or Y,X to denoise slice by slice.", show_default="16,64,64 or what fits")
+    ] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Patches in a step.", show_default="2")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Passes over the stack.", show_default="50")] = None,
+    n2v2: Annotated[bool, Option("--n2v2", help="Use N2V2, which leaves fewer checkerboard patterns.")] = False,
+) -> None:
+    """Denoise a 3-D stack with CAREamics' Noise2Void."""
+    patch = _sizes(patch_size) if patch_size else None
+    from mps_ports.careamics import CAREamistMPS  # noqa: F401  (names the extra if it is missing)
+
+    from .._run import Run
+    from . import data, tutorial
+
+    run = Run("flywing", quick=quick, device=device, out=out, seed=seed)
+    settings = tutorial.QUICK if quick else tutorial.Settings()
+    settings = settings._replace(
+        batch_size=batch_size or settings.batch_size, epochs=epochs or settings.epochs, n2v2=n2v2
+    )
+    with run.step("Read the stack"):
+        noisy, truth = data.load(stack, axes, quick=quick)
+    settings = settings._replace(patch_size=patch or tutorial.fitting_patch(noisy, settings.patch_size))
+    tutorial.main(run, noisy, truth, settings)

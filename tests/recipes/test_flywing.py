@@ -1,0 +1,164 @@
+import hashlib
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from careamics.lightning.modules.n2v_utils import N2VManipulate
+from skimage.metrics import peak_signal_noise_ratio
+
+import mps_sim
+from careamics import CAREamist
+from mps_recipes.flywing import data, tiff, tutorial
+from stacks import image
+
+RESULTS = {"before_and_after.png", "denoised.tif", "loss.png", "metrics.json", "model.ckpt", "training"}
+IMAGEJ = {"imagej": True, "resolution": (4, 5), "metadata": {"spacing": 1.5, "unit": "um", "finterval": 3}}
+OME = {"ome": True, "metadata": {"PhysicalSizeX": 260, "PhysicalSizeXUnit": "nm", "PhysicalSizeZ": 0.29}}
+
+
+@pytest.fixture(autouse=True)
+def _untimed(fix):
+    fix()
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(tutorial, "QUICK", tutorial.QUICK._replace(epochs=1, steps=1))
+
+
+def write(path, voxels, axes=None, **options):
+    metadata = options.pop("metadata", {}) | ({"axes": axes} if axes else {})
+    tifffile.imwrite(path, voxels, metadata=metadata, **{"photometric": "minisblack"} | options)
+    return path
+
+
+def test_quick(recipe, mps):
+    assert recipe("flywing", "--quick", "--epochs", 3) is None
+    folder = Path("results/flywing-quick")
+    assert {path.name for path in folder.iterdir()} == RESULTS
+    metrics = json.loads((folder / "metrics.json").read_text())
+    assert metrics["device"] == mps.type
+    assert metrics["psnr_db"]["denoised"] > metrics["psnr_db"]["input"] + 4
+    assert len(metrics["loss"]["training"]) == len(metrics["loss"]["validation"]) == 3
+
+
+def test_a_real_stack_gains_4_db_and_lands_within_stocks_spread(recipe, real_data, tmp_path):
+    truth = tifffile.imread(real_data / "cells3d" / "cells3d_nuclei.tif")[20:44, 64:192, 64:192].astype(np.float32)
+    noisy = truth + np.random.default_rng(0).normal(0, 4000, truth.shape).astype(np.float32)
+
+    def gain(denoised):
+        after, before = (peak_signal_noise_ratio(truth, x, data_range=np.ptp(truth)) for x in (denoised, noisy))
+        return after - before
+
+    stack, settings, stock = tiff.Stack(noisy[None, None]), tutorial.QUICK._replace(epochs=2), []
+    for seed in (0, 1, 2):
+        config = tutorial.configuration(stack, settings, seed, {"accelerator": "cpu"})
+        careamist = CAREamist(config, work_dir=tmp_path / str(seed), enable_progress_bar=False)
+        careamist.model.n2v_manipulate = N2VManipulate(config.algorithm_config.n2v_config, device="cpu")
+        careamist.train(train_data=stack.voxels)
+        stock.append(gain(careamist.predict(stack.voxels)[0][0][0, 0]))
+
+    # A seed gives stock's patches, masks and weights, so the middle one should stay between the others.
+    seed, path = np.argsort(stock)[1], write("cells.tif", noisy, "ZYX", **IMAGEJ)
+    assert recipe("flywing", "--quick", "--epochs", 2, "--stack", path, "--seed", seed, "--out", "out") is None
+    ours = gain(tifffile.imread("out/denoised.tif"))
+    print(ours, stock)
+    assert ours >= 4
+    assert min(stock) <= ours <= max(stock)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype", "options", "arguments", "patch"),
+    [
+        ((2, 5, 2, 49, 51), "TZCYX", "uint16", IMAGEJ, [], [4, 24, 24]),
+        ((2, 3, 50, 35), "CZYX", "uint8", OME, ["--n2v2"], [24, 24]),
+        (
+            (67, 50, 9),
+            None,
+            "float64",
+            {"resolution": (2, 2), "resolutionunit": "CENTIMETER"},
+            ["--axes", "yxz"],
+            [8, 24, 24],
+        ),
+    ],
+)
+def test_own_files_keep_their_shape_and_voxel_size(recipe, brief, shape, axes, dtype, options, arguments, patch):
+    voxels = image(*shape).astype(dtype)
+    path = write("in.tif", voxels, axes, **options)
+    assert recipe("flywing", "--quick", "--stack", path, "--out", "out", *arguments) is None
+    assert json.loads(Path("out/metrics.json").read_text())["settings"]["patch_size"] == patch
+    (result,) = Path("out").glob("denoised*")
+    with tifffile.TiffFile(path) as before, tifffile.TiffFile(result) as after:
+        assert (after.series[0].shape, after.series[0].axes, after.series[0].dtype) == (shape, axes or "YXZ", "float32")
+        assert after.pages.first.resolution == before.pages.first.resolution
+        assert after.pages.first.resolutionunit == before.pages.first.resolutionunit
+        found = (
+            tifffile.xml2dict(after.ome_metadata)["OME"]["Image"]["Pixels"] if after.is_ome else after.imagej_metadata
+        )
+        assert options.get("metadata", {}).items() <= (found or {}).items()
+
+
+@pytest.mark.parametrize("kind", [{}, IMAGEJ, OME])
+@pytest.mark.parametrize("axes", ["YX", "ZYX", "TYX", "ZCYX", "TZCYX"])
+def test_each_voxel_returns_to_its_place(tmp_path, kind, axes):
+    voxels = image(*(2, 3, 4, 5, 6)[-len(axes) :])
+    stack = tiff.read(write(tmp_path / "in.tif", voxels, axes, **kind), "in.tif", None)
+    assert [stack.voxels.shape[tiff.AXES.index(axis)] for axis in axes] == list(voxels.shape)
+    tiff.write(tmp_path / "out.tif", stack)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), voxels)
+
+
+def test_slices_return_to_their_place_after_2d_denoising(tmp_path):
+    class Unchanged:
+        def predict(self, samples, checkpoint):
+            return [samples], []
+
+    stack = tiff.Stack(image(2, 3, 4, 5, 6), tiff.AXES)
+    run = tutorial.Run("flywing", quick=True, device="cpu", out=tmp_path, seed=0)
+    np.testing.assert_array_equal(tutorial.denoise(run, Unchanged(), stack, tutorial.Settings((4, 4))), stack.voxels)
+
+
+def test_the_tutorials_download_on_torch_2_7(recipe, served, simulate, monkeypatch):
+    simulate("2.7")
+    folder, address = served
+    monkeypatch.setattr(data, "URL", f"{address}/flywing-data.zip")
+    assert "--stack" in recipe("flywing")
+    with zipfile.ZipFile(folder / "flywing-data.zip", "w") as archive:
+        archive.write(write("flywing.tif", image(5, 50, 50)))
+        archive.writestr("__MACOSX/._flywing.tif", "")
+    monkeypatch.setattr(data, "SHA256", hashlib.sha256((folder / "flywing-data.zip").read_bytes()).hexdigest())
+    with mps_sim.count() as counts:
+        assert recipe("flywing", "--epochs", 1) is None
+    assert counts["kernel"]["max_pool3d_backward"]
+    assert tifffile.imread("results/flywing/denoised.tif").shape == (5, 50, 50)
+
+
+@pytest.mark.parametrize(
+    ("voxels", "arguments", "words"),
+    [
+        (np.where(image(8, 64, 64) > 150, np.nan, 1), [], "NaN or infinite"),
+        (np.zeros((8, 64, 64), np.uint8), [], "constant"),
+        (image(8, 64, 64), ["--axes", "CZYX"], "names 4 axes, but in.tif has 3"),
+        (image(8, 64, 64), ["--axes", "ZZX"], "each once"),
+        (image(2, 8, 64, 64), [], "Name them with --axes"),
+        (image(64, 64, 8), [], "too small to learn from"),
+        (image(8, 64, 64), ["--patch-size", "16,32,32"], "smaller than a patch along Z"),
+        (image(8, 64, 64), ["--patch-size", "8,64,64"], "none to validate on"),
+        (image(8, 64, 64) > 100, [], "needs integers or floats"),
+        (image(64, 64, 64), ["--batch-size", 24], "cannot fit in memory"),
+    ],
+)
+def test_bad_input_is_named_before_training(recipe, monkeypatch, voxels, arguments, words):
+    monkeypatch.setenv("MPS_PORTS_MEMORY_GB", "0.02")
+    assert words in recipe("flywing", "--quick", "--stack", write("in.tif", voxels), "--out", "out", *arguments)
+    assert not list(Path("out").rglob("*.ckpt"))
+
+
+def test_files_that_are_not_what_they_seem(recipe):
+    whole = Path(write("whole.tif", image(8, 64, 64))).read_bytes()
+    for name, content in {"text.tif": b"text", "cut.tif": whole[: len(whole) // 2], "text.zip": b"text"}.items():
+        Path(name).write_bytes(content)
+        assert f"Cannot read {name}" in recipe("flywing", "--quick", "--stack", name)
