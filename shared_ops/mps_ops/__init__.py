@@ -1,5 +1,7 @@
 """Operators that are safe on every release of torch's ``mps`` backend, with Metal kernels where those are faster."""
 
+import importlib.util
+
 from . import _detection_loss, _detections  # noqa: F401  (so that status() lists them)
 from ._runtime.first_use import KernelFallbackWarning
 from .fps import fps
@@ -10,6 +12,9 @@ from .neighbors import knn, nearest, radius
 from .nms import nms
 from .segment_max import segment_max
 from .softplus import softplus
+
+if importlib.util.find_spec("numpy"):
+    from . import _svi  # noqa: F401  (likewise; the base install is torch alone)
 
 __all__ = [
     "KernelFallbackWarning",

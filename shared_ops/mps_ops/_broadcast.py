@@ -1,5 +1,6 @@
 """See broadcast operands as matrices, and cut them into blocks, without expanding them in memory."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -33,15 +34,18 @@ def unexpanded(matrix: Tensor) -> Tensor:
     )
 
 
+def slices(length: int, most: int) -> Iterator[slice]:
+    """Cover ``range(length)`` by slices of at most ``most`` elements, and at least one."""
+    step = max(1, most)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
 def blocks(rows: int, columns: int, most: int) -> Iterator[Block]:
     """Cover a matrix by blocks of at most ``most`` elements, each of which is contiguous in it."""
     if 0 < rows * columns <= most:
         yield _WHOLE
         return
-    height = max(1, most // max(1, columns))
-    for row in range(0, rows, height):
-        for column in range(0, columns, most):
-            yield slice(row, row + height), slice(column, column + most)
+    yield from itertools.product(slices(rows, most // max(1, columns)), slices(columns, most))
 
 
 def part(matrix: Tensor, block: Block) -> Tensor:

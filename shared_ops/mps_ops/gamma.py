@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._broadcast import blocks
+from ._broadcast import slices
 
 # At least 95% of proposals are accepted, so all eight fail for fewer than one draw in 10^10.
 _PROPOSALS = 8
@@ -52,7 +52,7 @@ def sample_gamma(concentration: Tensor, generator: torch.Generator | None = None
     flat = concentration.reshape(-1).to(torch.promote_types(concentration.dtype, torch.float32)).contiguous()
     if flat.is_mps and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "MPS"):
         draws = torch.empty_like(flat)
-        for _, block in blocks(1, len(flat), _BLOCK):
+        for block in slices(len(flat), _BLOCK):
             draws[block] = _marsaglia_tsang(flat[block], generator)
     else:
         draws = torch._standard_gamma(flat, generator)

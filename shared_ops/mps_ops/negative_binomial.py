@@ -1,4 +1,4 @@
-"""The negative binomial log-probability. negative_binomial.metal derives the float32 formulas."""
+"""The negative binomial log-probability. negative_binomial_terms.metal derives the float32 formulas."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._special import log1p_minus, stirling_error, stirling_error_slope
 
-_LIBRARY = Library.from_files("special.metal", "negative_binomial.metal")
+_LIBRARY = Library.from_files("special.metal", "negative_binomial_terms.metal", "negative_binomial.metal")
 _ROWS_PER_THREAD = 32
 # Elements at a time: a launch that is short on an M1, temporaries of 16 MB, and the CPU's cache.
 _KERNEL_BLOCK, _PLAIN_BLOCK, _CPU_BLOCK = 2**27, 2**22, 2**17
@@ -22,7 +22,7 @@ def _in_domain(x: Tensor, m: Tensor, a: Tensor, result: Tensor) -> Tensor:
     return torch.where(torch.minimum(x, m).ge(0) & (a > 0), result, math.nan)
 
 
-def _plain_value(x: Tensor, m: Tensor, a: Tensor) -> Tensor:
+def plain_value(x: Tensor, m: Tensor, a: Tensor) -> Tensor:
     n, s = a + x, a + m
     if m.dtype == torch.float64:
         value = n.lgamma() - a.lgamma() - (x + 1).lgamma() - a * (m / a).log1p() + x.xlogy(m / s)
@@ -37,7 +37,7 @@ def _plain_value(x: Tensor, m: Tensor, a: Tensor) -> Tensor:
     return _in_domain(x, m, a, torch.where(zero, ad, rest).addcmul_(a, log1p_minus(d, u)))
 
 
-def _plain_gradients(x: Tensor, m: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+def plain_gradients(x: Tensor, m: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
     n, s = a + x, a + m
     d = (x - m) / s
     if m.dtype == torch.float64:
@@ -67,7 +67,7 @@ def _forward(x: Tensor, m: Tensor, a: Tensor, shape: tuple[int, int], kernel: bo
         if kernel:
             _launch("negative_binomial_forward", operands, part(out, block))
         else:
-            out[block] = _plain_value(*(operand.contiguous() for operand in operands))
+            out[block] = plain_value(*(operand.contiguous() for operand in operands))
     return out
 
 
@@ -77,7 +77,7 @@ def _backward_block(operands: list[Tensor], grad_mean: Tensor, shared: bool, ker
         by_dispersion = grad_mean.new_empty(-(-rows // _ROWS_PER_THREAD) if shared else rows, columns)
         _launch("negative_binomial_backward", operands, grad_mean, by_dispersion)
     else:
-        by_mean, by_dispersion = _plain_gradients(*(operand.contiguous() for operand in operands[:3]))
+        by_mean, by_dispersion = plain_gradients(*(operand.contiguous() for operand in operands[:3]))
         grad_mean.copy_(by_mean * operands[3])
         by_dispersion = (by_dispersion * operands[3]).expand(rows, columns)
     return by_dispersion.sum(0, keepdim=True) if shared else by_dispersion

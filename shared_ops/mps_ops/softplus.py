@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._broadcast import blocks
+from ._broadcast import slices
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._special import log1p_minus
@@ -17,7 +17,7 @@ _KERNEL_BLOCK, _PLAIN_BLOCK = 2**27, 2**22
 def _forward(x: Tensor, kernel: bool) -> Tensor:
     flat = x.reshape(-1)
     out = flat.new_empty(flat.shape)
-    for _, block in blocks(1, len(flat), _KERNEL_BLOCK if kernel else _PLAIN_BLOCK):
+    for block in slices(len(flat), _KERNEL_BLOCK if kernel else _PLAIN_BLOCK):
         piece = flat[block].contiguous()
         if kernel:
             _LIBRARY.launch("softplus_forward", piece, out[block], len(piece), threads=len(piece))

@@ -14,6 +14,13 @@ inline float log1p_minus(float t, float u) {
   return fabs(w) < 0.25f ? w * (q * series - t) : fast::log(u) - t;
 }
 
+// log(1 + exp(x)), accurate where it is tiny.
+inline float softplus(float x) {
+  const float t = precise::exp(-fabs(x));
+  // max drops a NaN, but t keeps it.
+  return max(x, 0.0f) + (t + log1p_minus(t, 1.0f + t));
+}
+
 // lgamma(z) less Stirling's formula, for z > 0 and r = 1 / z. The polynomial is a fit for z >= 1.
 inline float stirling_error(float z, float r) {
   float shift = 0.0f;

@@ -118,9 +118,10 @@ class Library:
         self._programs: dict[torch.device, MetalProgram | CudaProgram] = {}
 
     @classmethod
-    def from_files(cls, *names: str) -> "Library":
-        """Join files of this package: Metal cannot include them."""
-        return cls("\n".join((Path(__file__).parents[1] / name).read_text() for name in names))
+    def from_files(cls, *names: str, **macros: int) -> "Library":
+        """Join files of this package, which Metal cannot include, after a definition of each macro."""
+        definitions = (f"#define {name} {value:d}" for name, value in macros.items())
+        return cls("\n".join((*definitions, *((Path(__file__).parents[1] / name).read_text() for name in names))))
 
     @functools.cached_property
     def _kernels(self) -> dict[str, _Kernel]:

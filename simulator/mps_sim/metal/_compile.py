@@ -64,8 +64,9 @@ def compile_for_cpu(source: str) -> ctypes.CDLL:
         {body}
         extern "C" {{
         {"".join(map(_entry, signatures(source).values()))}
-        extern char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
-        char* image_bounds[2] = {{__ehdr_start, _end}};
+        __attribute__((visibility("hidden"))) extern char __ehdr_start[], __bss_start[], _end[];
+        char* image_bounds[2] = {{__ehdr_start, __bss_start}};
+        char* flag_bounds[2] = {{__bss_start, _end}};
         }}"""
     flags = [
         *("-std=c++17", "-O2", "-w", "-nostdinc", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions"),

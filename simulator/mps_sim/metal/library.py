@@ -50,6 +50,8 @@ class Kernel:
         self._buffers = signature.buffers
         self._entry = getattr(library, f"{self._name}_entry")
         self._constants = _exported_region(library, "image_bounds", b"the constants", writable=False)
+        # C++ notes here that it has constructed a threadgroup array of vectors.
+        self._flags = _exported_region(library, "flag_bounds", b"the compiler's flags", writable=True)
         self._shared = _exported_region(library, f"{self._name}_shared", b"threadgroup memory", writable=True)
         self.static_thread_group_memory_length = self._shared.bytes
         if self._shared.bytes > _MOST_THREADGROUP_BYTES:
@@ -107,6 +109,7 @@ class Kernel:
         regions += [
             _Region(b"the arguments", ctypes.addressof(pointers), ctypes.sizeof(pointers)),
             self._constants,
+            self._flags,
         ]
 
         record("kernel", self._name)
