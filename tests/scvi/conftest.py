@@ -5,7 +5,8 @@ import pytest
 from anndata import AnnData
 from scipy import sparse
 
-import mps_ports.scvi  # noqa: F401  (mends the import of cell2location in these tests)
+# This also mends the import of cell2location in these tests.
+from mps_ports.scvi._fused_plan import FusedPlan
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +48,16 @@ def build(adata, signatures):
         return cls(adata, signatures, **options)
 
     return build
+
+
+@pytest.fixture
+def fused_steps(monkeypatch):
+    """The minibatch of every fused step."""
+    steps, real = [], FusedPlan.training_step
+
+    def training_step(plan, batch, index):
+        steps.extend([batch.minibatch] if plan._fit else [])
+        return real(plan, batch, index)
+
+    monkeypatch.setattr(FusedPlan, "training_step", training_step)
+    return steps

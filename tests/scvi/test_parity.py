@@ -6,16 +6,14 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from cell2location.models import Cell2location, RegressionModel
 from cell2location.models.simplified._cell2location_v3_no_mg_module import (
     LocationModelLinearDependentWMultiExperimentLocationBackgroundNormLevelNoMGPyroModel as NoMGModel,
 )
-from torch.overrides import TorchFunctionMode
 
 from helpers import relative_error
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
+from stock_cell2location import STOCK, SameNoiseAnywhere
 
-STOCK = {Cell2locationMPS: Cell2location, RegressionModelMPS: RegressionModel}
 INITIAL = {"init_vals": {"w_sf": np.full((41, 3), 2.0, "float32")}}
 CASES = {
     "one batch": (Cell2locationMPS, {"batch_key": None}),
@@ -30,22 +28,6 @@ CASES = {
     "regression": (RegressionModelMPS, {"batch_key": None}),
     "regression with covariates": (RegressionModelMPS, {"covariates": ["method", "site"]}),
 }
-
-
-class SameNoiseAnywhere(TorchFunctionMode):
-    """Draw noise on the CPU in float64, and let upstream's ``.float()`` calls give ``dtype``."""
-
-    def __init__(self, dtype):
-        super().__init__()
-        self.dtype, self.generator = dtype, torch.Generator().manual_seed(1)
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is torch.Tensor.float:
-            return args[0].to(self.dtype)
-        if func is torch.Tensor.normal_:
-            noise = torch.randn(args[0].shape, dtype=torch.float64, generator=self.generator)
-            return args[0].copy_(noise.to(self.dtype))
-        return func(*args, **(kwargs or {}))
 
 
 def elbo_and_gradients(model, state, rows, dtype, device="cpu"):
@@ -110,12 +92,12 @@ def test_pretraining_without_the_counts(build):
 
 
 @pytest.mark.parametrize("port", STOCK)
-def test_training_on_the_cpu_follows_stock(build, port):
+def test_training_through_pyro_on_the_cpu_follows_stock(build, port):
     histories = []
-    for cls in (STOCK[port], port):
+    for cls, options in ((STOCK[port], {}), (port, {"fused": False})):
         torch.manual_seed(0)
         model = build(cls)
-        model.train(15, lr=0.02, accelerator="cpu")
+        model.train(15, lr=0.02, accelerator="cpu", **options)
         histories.append(model.history["elbo_train"].to_numpy(float))
     np.testing.assert_allclose(*histories, rtol=2e-5)
     assert histories[1][-1] < histories[1][0]

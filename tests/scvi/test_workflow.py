@@ -36,7 +36,7 @@ def only_on_the_gpu(request, mps):
         with mps_sim.count() as counts:
             yield
         assert not counts["via_cpu"]
-        assert counts["kernel"]["negative_binomial_backward"] > 0
+        assert {"svi_update", "negative_binomial_backward"} & counts["kernel"].keys()
         assert not [op for op in counts["launch"] if op.startswith("aten::softplus")]
 
     return watch()
@@ -181,16 +181,18 @@ def test_products_stay_clear_of_the_m1_bug(simulate, spots, genes, amortised):
     Cell2locationMPS.setup_anndata(adata)
     encoder = {"amortised": True, "encoder_kwargs": {"n_hidden": 16}} if amortised else {}
     model = Cell2locationMPS(adata, signatures, n_groups=16, **encoder)
-    model.train(1)
-    assert np.isfinite(model.history["elbo_train"].iloc[0, 0])
+    for fused in {False, not amortised}:
+        model.train(1, fused=fused)
+    model.sample_posterior(num_samples=16, return_sites=["u_sf_mRNA_factors"], batch_size=spots)
+    assert np.isfinite(model.history["elbo_train"].to_numpy(float)).all()
 
 
-def test_launches_and_host_waits_per_step(build, simulate):
+def test_launches_and_host_waits_per_step_through_pyro(build, simulate):
     simulate("2.11")
     totals = []
     for epochs in (1, 2, 6):
         with mps_sim.count() as counts:
-            build(Cell2locationMPS).train(epochs)
+            build(Cell2locationMPS).train(epochs, fused=False)
         totals.append(np.array([counts[kind].total() for kind in ("launch", "sync", "kernel")]))
     launches, waits, kernels = (totals[2] - totals[1]) / 4
     assert launches <= 2000
@@ -234,7 +236,7 @@ def test_ctrl_c_inside_the_guide_leaks_no_parameters(build, monkeypatch):
         patch.setattr(pyro.distributions.Normal, "rsample", interrupt)
         for model in models:
             with pytest.raises(KeyboardInterrupt):
-                model.sample_posterior(num_samples=2)
+                model.sample_posterior(num_samples=2, return_samples=True)
     assert not pyro.get_param_store().keys()
     models[0].sample_posterior(num_samples=2)
     assert_same(medians(models[0]), before)
@@ -275,4 +277,4 @@ def test_posterior_predictive_draws(simulate):
 
 def test_holding_locations_out_is_warned_of(build):
     with pytest.warns(UserWarning, match="cannot be exported"):
-        build(Cell2locationMPS).train(1, train_size=0.8)
+        build(Cell2locationMPS).train(1, train_size=0.8, fused=False)

@@ -35,22 +35,32 @@ class DivergenceGuard(Callback):
 
     def __init__(self) -> None:
         self.failed_epoch: int | None = None
+        # The fused step guards itself, on the device.
+        self.is_active = True
         self.cleanup = contextlib.ExitStack()
         self._before_step: _Snapshot | None = None
         self._good: _Snapshot | None = None
 
-    def _fail(self, trainer: Any) -> None:
+    def stop(self, trainer: Any, epoch: int) -> None:
         if self.failed_epoch is None:
-            self.failed_epoch = trainer.current_epoch
+            self.failed_epoch = epoch
         trainer.should_stop = True
+
+    def is_sound(self, pl_module: Any) -> bool:
+        return not self.is_active or bool(_Snapshot(pl_module.module).values.isfinite().all())
+
+    def _fail(self, trainer: Any) -> None:
+        self.stop(trainer, trainer.current_epoch)
         if kept := self._good or self._before_step:
             kept.restore()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: object) -> None:
-        if self.failed_epoch is None:
+        if self.is_active and self.failed_epoch is None:
             self._before_step = _Snapshot(pl_module.module)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: object) -> None:
+        if not self.is_active:
+            return
         if self.failed_epoch is not None or not math.isfinite(outputs["loss"]):
             self._fail(trainer)
             return
@@ -60,7 +70,7 @@ class DivergenceGuard(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """No loss follows the last update, so the parameters themselves are checked."""
-        if not _Snapshot(pl_module.module).values.isfinite().all():
+        if not self.is_sound(pl_module):
             self._fail(trainer)
 
     def raise_if_failed(self) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,23 @@ import pandas as pd
 import torch
 from anndata import AnnData
 from cell2location.models import Cell2location, RegressionModel
-from scvi.model._utils import parse_device_args
+from pyro.infer.autoguide import AutoNormal
+from scvi.model._utils import get_max_epochs_heuristic, parse_device_args
 
 from scvi import REGISTRY_KEYS
 
 from .._files import staged
 from ._accelerator import with_accelerator, without_mps_warning
+from ._checkpoints import ATTRIBUTE as CHECKPOINT_ATTRIBUTE
+from ._checkpoints import Checkpoints
+from ._description import NotCovered
 from ._distributions import Softplus, use_accurate_softplus
+from ._export import posterior_summaries
+from ._fused_plan import log_pyro_path
 from ._guard import DivergenceGuard
 from ._parameters import ParameterScope
 from ._pyro_models import StockLocationModel, StockReferenceModel, cast_buffers, ported
+from ._runner import runner_class
 from ._validation import check_counts, check_genes, check_priors, check_signatures
 
 use_accurate_softplus()
@@ -37,35 +43,58 @@ def _named(method: Method, owner: object, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _training(upstream: Method) -> Method:
+    default_epochs = inspect.signature(upstream).parameters["max_epochs"].default
+
     @functools.wraps(upstream)
-    def train(self: "_Port", *args: Any, **kwargs: Any) -> Any:
+    def train(self: "_Port", *args: Any, **kwargs: Any) -> None:
         options, guard = with_accelerator(_named(upstream, self, args, kwargs)), DivergenceGuard()
-        if (
-            (options.get("train_size") or 1) < 1
-            and self.module.list_obs_plate_vars["sites"]
-            and not self.module.is_amortised
-        ):
-            warnings.warn(
-                "With train_size below 1, held-out locations get no parameters, so this model cannot be exported "
-                "or trained in minibatches. Use train_size=1, or amortised=True.",
-                stacklevel=2,
-            )
-        options["callbacks"] = [*(options.get("callbacks") or ()), guard]
-        with self._scope, guard.cleanup, without_mps_warning():
-            result = upstream(self, **options)
+        folder, seconds = options.pop("checkpoint_dir", None), options.pop("checkpoint_seconds", 300)
+        vars(self).pop(CHECKPOINT_ATTRIBUTE, None)
+        checkpoints = None if folder is None else Checkpoints(self, folder, seconds, guard)
+        if checkpoints and checkpoints.epochs_done:
+            total = options.get("max_epochs", default_epochs) or get_max_epochs_heuristic(self.adata.n_obs, 1000)
+            options["max_epochs"] = max(0, total - checkpoints.epochs_done) if total > 0 else total
+        if self.module.list_obs_plate_vars["sites"] and (options.get("batch_size") or 0) >= self.adata.n_obs:
+            # Upstream would shuffle the counts, and Pyro would not shuffle the locations' parameters with them.
+            options["batch_size"] = None
+        options["callbacks"] = list(options.get("callbacks") or ())
+        runner = runner_class(type(self)._train_runner_cls)
+        self._train_runner_cls = functools.partial(runner, guard, checkpoints, options.pop("fused", True))
+        try:
+            with self._scope, guard.cleanup, without_mps_warning():
+                upstream(self, **options)
+        finally:
+            del self._train_runner_cls
         guard.raise_if_failed()
-        return result
 
     return train
 
 
 def _sampling(upstream: Method) -> Method:
     @functools.wraps(upstream)
-    def sample(self: "_Port", *args: Any, **kwargs: Any) -> Any:
+    def sample_posterior(self: "_Port", *args: Any, **kwargs: Any) -> Any:
+        options = with_accelerator(_named(upstream, self, args, kwargs))
         with self._scope, torch.no_grad(), without_mps_warning():
-            return upstream(self, **with_accelerator(_named(upstream, self, args, kwargs)))
+            try:
+                return posterior_summaries(self, **options)
+            except NotCovered as reason:
+                log_pyro_path("The posterior is sampled", reason)
+            return upstream(self, **options)
 
-    return sample
+    return sample_posterior
+
+
+def _quantiles(upstream: Method) -> Method:
+    @functools.wraps(upstream)
+    def posterior_quantile(self: "_Port", *args: Any, **kwargs: Any) -> Any:
+        options = with_accelerator(_named(upstream, self, args, kwargs))
+        if type(self.module.guide) is AutoNormal:
+            # This guide reads no counts, of which upstream would make a dense copy.
+            options["data_loader_indices"] = np.arange(1)
+        with self._scope, torch.no_grad(), without_mps_warning():
+            return upstream(self, **options)
+
+    return posterior_quantile
 
 
 def _saving(upstream: Method) -> Method:
@@ -135,6 +164,7 @@ def _share_setups(cls: Any, other: Any) -> None:
 class _Port:
     """What both models add to upstream's."""
 
+    _train_runner_cls: Any
     _upstream: Any
     _scope: ParameterScope
     adata: AnnData
@@ -206,7 +236,7 @@ class Cell2locationMPS(_Port, Cell2location):
 
     train = _training(Cell2location.train)
     sample_posterior = _sampling(Cell2location.sample_posterior)
-    posterior_quantile = _sampling(Cell2location.posterior_quantile)
+    posterior_quantile = _quantiles(Cell2location.posterior_quantile)
     save = _saving(Cell2location.save)
     load = _loading(Cell2location.load)
 
@@ -229,7 +259,7 @@ class RegressionModelMPS(_Port, RegressionModel):
 
     train = _training(RegressionModel.train)
     sample_posterior = _sampling(RegressionModel.sample_posterior)
-    posterior_quantile = _sampling(RegressionModel.posterior_quantile)
+    posterior_quantile = _quantiles(RegressionModel.posterior_quantile)
     save = _saving(RegressionModel.save)
     load = _loading(RegressionModel.load)
 

@@ -53,6 +53,12 @@ class _ScopedForward:
             return self.__wrapped__(*args, **kwargs)
 
 
+def is_covered(module: torch.nn.Module) -> bool:
+    """Whether a call of ``module`` runs its class's code in a scope, and nothing else."""
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return isinstance(vars(module).get("forward"), _ScopedForward) and not hooked
+
+
 def _swap_store(state: Any) -> Any:
     store = pyro.get_param_store()
     previous = store.get_state()

@@ -18,19 +18,21 @@ def _some(names: Any) -> str:
 
 def _stored_values(counts: Any) -> Iterator[np.ndarray]:
     """A sparse matrix stays sparse, and one on disk is read in pieces."""
-    if sparse.issparse(counts) and counts.format in ("csr", "csc"):
+    if sparse.issparse(counts) and counts.format in ("csr", "csc") and counts.has_canonical_format:
         yield from np.array_split(counts.data, counts.nnz // _VALUES_AT_A_TIME + 1)
         return
     step = max(1, _VALUES_AT_A_TIME // counts.shape[1])
     for start in range(0, counts.shape[0], step):
         rows = counts[start : start + step]
-        yield rows.tocsr().data if sparse.issparse(rows) else np.asarray(rows)
+        # Entries that are stored twice count as their sum.
+        yield rows.tocoo().tocsr().data if sparse.issparse(rows) else np.asarray(rows)
 
 
-def check_counts(counts: Any, name: str = "The counts") -> None:
+def check_counts(counts: Any, name: str = "The counts") -> int:
+    """Returns the largest count."""
     if 0 in counts.shape:
         raise ValueError(f"{name} have shape {counts.shape}. Check the filters that selected rows and genes.")
-    any_count = False
+    largest = 0
     for values in _stored_values(counts):
         if not np.isfinite(values).all():
             raise ValueError(f"{name} hold NaN or infinite values. Drop those rows, or set the values to 0.")
@@ -41,9 +43,10 @@ def check_counts(counts: Any, name: str = "The counts") -> None:
                 f"{name} hold fractions such as {fractional[0]:g}, so they look normalised. {_USE_RAW} "
                 "Counts that were corrected for background can be rounded."
             )
-        any_count = any_count or bool(values.any())
-    if not any_count:
+        largest = max(largest, int(values.max(initial=0)))
+    if not largest:
         raise ValueError(f"{name} are all zero. {_USE_RAW}")
+    return largest
 
 
 def check_genes(genes: pd.Index, name: str = "adata.var_names") -> None:

@@ -11,6 +11,8 @@ from .minibatches import Minibatch
 
 # Rows are padded to whole tiles of genes.
 TILE = 32
+# From this count on, each takes four bytes.
+WIDE = 2**16
 # A launch takes fewer than 2^31 words.
 MOST_BYTES = 4 * (2**31 - 1)
 # The counts in a launch that is short on an M1, and in a piece that is dense on the host.
@@ -25,12 +27,12 @@ class Counts:
 
     def __init__(self, matrix: Any, largest: int, device: torch.device, resident: bool = True) -> None:
         self._matrix, self._device = matrix, device
-        self.genes, self.resident, self.wide = matrix.shape[1], resident, largest >= 2**16
+        self.genes, self.resident, self.wide = matrix.shape[1], resident, bool(largest >= WIDE)
         self._whole = self._upload(np.arange(matrix.shape[0])) if resident else None
 
     @staticmethod
     def bytes_per_row(genes: int, largest: int) -> int:
-        return -(-genes // TILE) * TILE * (4 if largest >= 2**16 else 2)
+        return -(-genes // TILE) * TILE * (4 if largest >= WIDE else 2)
 
     def _upload(self, rows: np.ndarray) -> Tensor:
         dtype, columns = np.uint32 if self.wide else np.uint16, -(-self.genes // TILE) * TILE

@@ -33,6 +33,10 @@ class Fit:
             return 4 * _VECTORS * model.size + model.scratch_bytes(rows) + _SPARE_BYTES
         return 4 * (_VECTORS + _PLAIN_VECTORS) * model.size + _PLAIN_BYTES
 
+    @property
+    def is_full(self) -> bool:
+        return self.unread == self.state.losses.shape[0]
+
     def set_parameters(self, parameters: Tensor) -> None:
         self.state.parameters.copy_(parameters)
         self.state.previous.copy_(parameters)
@@ -40,7 +44,7 @@ class Fit:
     @torch.no_grad()
     def step(self, minibatch: Minibatch) -> None:
         """Take a step for the standard normal draws in ``state.noise``."""
-        if self.unread == self.state.losses.shape[0]:
+        if self.is_full:
             raise RuntimeError("There is no room for another loss. Call read_losses first.")
         self.state.steps += 1
         self._step(minibatch, self.unread)

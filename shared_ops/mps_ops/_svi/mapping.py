@@ -79,7 +79,9 @@ class MappingModel(CountModel):
         self.signatures, self.batches = self.tensor(signatures), self.tensor(batches, torch.int32)
         self.detection_concentration = self.column(priors.detection_concentration, batch_count)
         cells, rate = priors.cells
-        self.local_priors = self.tensor(np.array([cells, cells / rate, priors.zones, priors.zones, priors.abundance_rate]))
+        self.local_priors = self.tensor(
+            np.array([cells, cells / rate, priors.zones, priors.zones, priors.abundance_rate])
+        )
 
     def _in_batch(self, rows: Tensor) -> Tensor:
         return self.one_hot(self.batches.index_select(0, rows).unsqueeze(1), self.batch_count)
@@ -135,7 +137,9 @@ class _Kernels:
         self._launch = _library(model.padded_types, counts.wide).launch
         names = (_CELLS, _ZONES, _LOADINGS, "w_sf", "detection_y_s", "x_fr_group2fact", "m_g", "s_g_gene_add")
         starts = [model.offsets[name] for name in (*names, "alpha_g_inverse", "detection_mean_y_e")]
-        self._layout = model.tensor(np.array([model.spots, model.genes, model.types, model.groups, *starts]), torch.int32)
+        self._layout = model.tensor(
+            np.array([model.spots, model.genes, model.types, model.groups, *starts]), torch.int32
+        )
         self._signatures = draw.values.new_zeros(model.genes, model.padded_types)
         self._signatures[:, : model.types] = model.signatures.T
         self._priors = torch.cat([model.local_priors, model.detection_concentration.flatten()])

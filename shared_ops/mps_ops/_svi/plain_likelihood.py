@@ -13,8 +13,8 @@ from ..negative_binomial import plain_gradients, plain_value
 from .counts import Counts
 from .minibatches import Minibatch
 
-# Counts at a time: for the CPU's cache, and for temporaries of 16 MB.
-_CPU_BLOCK, _LARGE_BLOCK = 2**18, 2**22
+# Counts at a time: for each CPU thread's cache, and for temporaries of 16 MB.
+_CPU_BLOCK, _LARGE_BLOCK = 2**19, 2**22
 _SMALL_COUNT = 64
 
 Factors = Sequence[tuple[Tensor, Tensor]]
@@ -32,7 +32,11 @@ def _tally(counts: Counts, words: Tensor, lines: Tensor) -> tuple[Tensor, Tensor
     table = small.view(counts.genes, -1)[:, 1:-1]
     genes, values = table.nonzero(as_tuple=True)
     keys, times = torch.cat(large).unique(return_counts=True)
-    return torch.cat([genes, keys // 2**32]), torch.cat([values + 1, keys % 2**32]), torch.cat([table[genes, values], times])
+    return (
+        torch.cat([genes, keys // 2**32]),
+        torch.cat([values + 1, keys % 2**32]),
+        torch.cat([table[genes, values], times]),
+    )
 
 
 class _Sums:
@@ -57,17 +61,17 @@ class _TalliedSums(_Sums):
         super().__init__(dispersion.double())
         self._a, self._inverse = dispersion, dispersion.reciprocal()
         a, x = self.dispersion[genes], counts.double()
-        value = (a + x).lgamma() - self.dispersion.lgamma()[genes] - (x + 1).lgamma() - x * a.log()
+        value = (a + x).lgamma() - self.dispersion.lgamma()[genes] - (x + 1).lgamma()
         self.value += (times * value).sum()
         self.slope.index_add_(0, genes, times * ((a + x).digamma() - self.dispersion.digamma()[genes]))
 
     def add(self, x: Tensor, mean: Tensor) -> Tensor:
         ratio = mean * self._inverse
         growth = ratio.log1p()
-        by_log_mean = (x - mean).div_(ratio.add_(1))
-        growth_sum = growth.sum(0)
+        growth_sum, shifted = growth.sum(0), torch.add(ratio, 1, out=growth)
+        self.value += ratio.div_(shifted).log_().view(-1).dot(x.view(-1)) - growth_sum.dot(self._a)
+        by_log_mean = torch.sub(x, mean, out=ratio).div_(shifted)
         self.slope -= growth_sum.addcmul(by_log_mean.sum(0), self._inverse)
-        self.value += torch.log(mean, out=ratio).sub_(growth).view(-1).dot(x.view(-1)) - growth_sum.dot(self._a)
         return by_log_mean.div_(mean)
 
 
@@ -79,8 +83,9 @@ def likelihood(
     words, lines = counts.words(minibatch), counts.lines(minibatch)
     slopes = [(torch.empty_like(left), torch.zeros_like(right)) for left, right in factors]
     total, by_dispersions = dispersions.new_zeros(()), torch.zeros_like(dispersions)
+    most = min(_CPU_BLOCK * torch.get_num_threads(), _LARGE_BLOCK) if words.is_cpu else _LARGE_BLOCK
     # A product over more rows than this can be wrong on M1 and M2.
-    height = min((_CPU_BLOCK if words.is_cpu else _LARGE_BLOCK) // counts.genes, 2**14)
+    height = min(most // counts.genes, 2**14)
     for row, first, size in zip(*np.unique(dispersion_rows, return_index=True, return_counts=True), strict=True):
         if not words.is_cpu:
             sums = _Sums(dispersions[row])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.first_use import KernelGate
-from .counts import Counts
+from .counts import WIDE, Counts
 from .fit import Fit
 from .mapping import MOST_TYPES, MappingModel, MappingPriors
 from .minibatches import plan_minibatches
@@ -31,7 +31,9 @@ def _mapping(types: int, device: torch.device, dtype: torch.dtype) -> CountModel
 
 def _regression(device: torch.device, dtype: torch.dtype) -> CountModel:
     levels, priors = [3, 2, 2, 2], RegressionPriors(Gamma(1.0, 1.0), Gamma(20.0, 20.0), _GENE_PRIORS)
-    return RegressionModel(_GENES, np.random.default_rng(0).integers(levels, size=(_ROWS, 4)), levels, priors, device, dtype)
+    return RegressionModel(
+        _GENES, np.random.default_rng(0).integers(levels, size=(_ROWS, 4)), levels, priors, device, dtype
+    )
 
 
 def _probe(
@@ -39,7 +41,7 @@ def _probe(
 ) -> list[Tensor]:
     """The losses, and for each site its gradient relative to the largest, and its parameters."""
     model, random = build(device, torch.float32 if kernel else torch.float64), np.random.default_rng(1)
-    counts = Counts(random.negative_binomial(1, 0.2, (_ROWS, _GENES)), 2**16 * wide, device)
+    counts = Counts(random.negative_binomial(1, 0.2, (_ROWS, _GENES)), WIDE * wide, device)
     # With this epsilon, an update depends smoothly on a gradient near zero.
     fit = Fit(model, counts, Adam(lr=0.05, eps=1.0), kernel, most_unread=2)
     fit.set_parameters(model.tensor(random.normal([[0], [-2]], 0.5, (2, model.size))))
@@ -60,11 +62,13 @@ def _mapping_gate(padded_types: int, wide: bool) -> KernelGate:
 
 
 _mapping_gate(36, False)
-_REGRESSION_GATE = KernelGate("cell2location regression step", functools.partial(_probe, _regression, False), _TOLERANCE)
+_REGRESSION_GATE = KernelGate(
+    "cell2location regression step", functools.partial(_probe, _regression, False), _TOLERANCE
+)
 
 
-def has_kernels(model: CountModel, wide: bool) -> bool:
-    """Whether the kernels serve this model on its device."""
+def has_kernels(model: CountModel, largest: int) -> bool:
+    """Whether the kernels serve this model on its device, for counts up to ``largest``."""
     if not isinstance(model, MappingModel):
         return _REGRESSION_GATE.is_open(model.device)
-    return model.types <= MOST_TYPES and _mapping_gate(model.padded_types, wide).is_open(model.device)
+    return model.types <= MOST_TYPES and _mapping_gate(model.padded_types, bool(largest >= WIDE)).is_open(model.device)

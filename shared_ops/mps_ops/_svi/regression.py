@@ -67,7 +67,9 @@ class RegressionModel(CountModel):
 
     @property
     def spans(self) -> int:
-        return min(_MOST_SPANS, -(-len(self.keys) // _SHORTEST_SPAN), max(1, _MOST_SUMS // (self.sum_rows * self.genes)))
+        return min(
+            _MOST_SPANS, -(-len(self.keys) // _SHORTEST_SPAN), max(1, _MOST_SUMS // (self.sum_rows * self.genes))
+        )
 
     def scratch_bytes(self, rows: int) -> int:
         return 4 * (self.spans + 1) * self.sum_rows * self.genes

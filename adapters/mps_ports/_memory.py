@@ -1,0 +1,30 @@
+"""How much memory a device has for us."""
+
+import math
+import os
+
+import psutil
+import torch
+
+BUDGET = "MPS_PORTS_MEMORY_GB"
+
+
+def users_budget() -> float | None:
+    if not (text := os.environ.get(BUDGET)):
+        return None
+    try:
+        gigabytes = float(text)
+    except ValueError:
+        gigabytes = math.nan
+    if not 0 < gigabytes < math.inf:
+        raise ValueError(f"{BUDGET} must be a positive number of gigabytes, not {text!r}.")
+    return gigabytes * 1e9
+
+
+def capacity(device: torch.device) -> float:
+    """The user's budget, or else all that the device could give if other programs gave way."""
+    if budget := users_budget():
+        return budget
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total

@@ -1,0 +1,157 @@
+"""Describe a default model to the op core, and check that description against upstream's own code."""
+
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.poutine.util import prune_subsample_sites
+from torch import Tensor
+from torch.distributions import biject_to
+
+from mps_ops import _svi
+from scvi import REGISTRY_KEYS
+
+from ._distributions import NegativeBinomial, SafeDistributions
+from ._parameters import is_covered
+from ._pyro_models import LocationModel, ReferenceModel, StockLocationModel, StockReferenceModel
+
+_ROWS_TO_CHECK = 8
+
+
+class NotCovered(Exception):
+    """The fused code cannot stand in for Pyro. The message completes "because"."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NotCovered(reason)
+
+
+def _categories(model: Any, key: str) -> np.ndarray:
+    return np.asarray(model.adata_manager.get_from_registry(key)).astype(np.int64)
+
+
+class _Buffers:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+
+    def array(self, name: str) -> np.ndarray:
+        return self._module.get_buffer(name).cpu().double().numpy()
+
+    def number(self, name: str) -> float:
+        require((array := self.array(name)).size == 1, f"its prior {name} is not one number")
+        return array.item()
+
+    def gamma(self, stem: str) -> _svi.Gamma:
+        return _svi.Gamma(self.array(f"{stem}_alpha"), self.array(f"{stem}_beta"))
+
+    def gene_priors(self) -> _svi.GenePriors:
+        stems = ("gene_add_alpha_hyp_prior", "gene_add_mean_hyp_prior", "alpha_g_phi_hyp_prior")
+        return _svi.GenePriors(*map(self.gamma, stems))
+
+
+def _mapping(model: Any, device: torch.device, dtype: torch.dtype) -> _svi.CountModel:
+    source = model.module.model
+    buffers = _Buffers(source)
+    number = buffers.number
+    m_rate, cells_rate = number("m_g_mu_mean_var_ratio_hyp"), number("N_cells_mean_var_ratio")
+    priors = _svi.MappingPriors(
+        sensitivity_mean=_svi.Gamma(number("m_g_mu_hyp") * m_rate, m_rate),
+        sensitivity_spread_rate=number("m_g_alpha_hyp_mean"),
+        cells=_svi.Gamma(number("N_cells_per_location") * cells_rate, cells_rate),
+        zones=number("B_groups_per_location"),
+        groups=source.n_groups,
+        types_per_group=number("factors_per_groups"),
+        abundance_rate=number("w_sf_mean_var_ratio_tensor"),
+        detection_mean=buffers.gamma("detection_mean_hyp_prior"),
+        detection_concentration=buffers.array("detection_hyp_prior_alpha"),
+        genes=buffers.gene_priors(),
+    )
+    batches = _categories(model, REGISTRY_KEYS.BATCH_KEY).ravel()
+    return _svi.MappingModel(buffers.array("cell_state"), batches, source.n_batch, priors, device, dtype)
+
+
+def _regression(model: Any, device: torch.device, dtype: torch.dtype) -> _svi.CountModel:
+    source = model.module.model
+    buffers = _Buffers(source)
+    covariates = source.n_extra_categoricals or ()
+    keys = [REGISTRY_KEYS.LABELS_KEY, REGISTRY_KEYS.BATCH_KEY, *[REGISTRY_KEYS.CAT_COVS_KEY] * bool(covariates)]
+    categories = np.hstack([_categories(model, key) for key in keys])
+    priors = _svi.RegressionPriors(
+        buffers.gamma("detection_mean_hyp_prior"), buffers.gamma("gene_tech_prior"), buffers.gene_priors()
+    )
+    levels = [source.n_factors, source.n_batch, *covariates]
+    return _svi.RegressionModel(source.n_vars, categories, levels, priors, device, dtype)
+
+
+def describe(model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> _svi.CountModel:
+    """The op core's version of a ``Cell2locationMPS`` or ``RegressionModelMPS``, from its buffers."""
+    source = model.module.model
+    require(type(source) in (LocationModel, ReferenceModel), f"{type(source).__name__} is not a default model")
+    require(is_covered(source), "the model's forward method is replaced or hooked")
+    require(not getattr(source, "training_wo_observed", False), "it is set to train without the counts")
+    require(not getattr(source, "dropout_p", 0), "it drops counts out")
+    try:
+        return (_mapping if type(source) is LocationModel else _regression)(model, device, dtype)
+    except (AttributeError, ValueError) as error:
+        raise NotCovered(f"its priors are not the expected ones ({error})") from error
+
+
+def arguments_without_counts(model: Any, rows: np.ndarray) -> tuple[Tensor, ...]:
+    """The arguments of the model and the guide for these rows, with counts of zero that take no memory."""
+    keys = [key for key in model.adata_manager.data_registry if key != REGISTRY_KEYS.X_KEY]
+    batch = {key: torch.from_numpy(_categories(model, key)[rows]).to(model.device) for key in keys}
+    batch[REGISTRY_KEYS.X_KEY] = torch.zeros(1, 1, device=model.device).expand(len(rows), model.adata.n_vars)
+    return model.module._get_fn_args_from_batch(batch)[0]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(*torch.broadcast_tensors(first.cpu(), second.cpu()), rtol=1e-4, atol=0)
+
+
+def _has_parameters(distribution: Any, kinds: tuple[type, ...], concentration: Tensor, mean: Tensor) -> bool:
+    while type(distribution) is dist.Independent:
+        distribution = distribution.base_dist
+    if not isinstance(distribution, kinds):
+        return False
+    theirs = getattr(distribution, "concentration", torch.ones(()))
+    return _same(theirs, concentration) and _same(distribution.mean, mean)
+
+
+@torch.no_grad()
+def verified_sites(model: Any) -> list[str]:
+    """Run upstream's model on a few rows, and require each of its distributions to be the described one.
+
+    Returns the names of the latent and deterministic sites, in upstream's order.
+    """
+    source, ours = model.module.model, describe(model, model.device)
+    chosen = np.unique(np.linspace(0, model.adata.n_obs - 1, min(_ROWS_TO_CHECK, source.n_obs)).astype(np.int64))
+    rows, random = torch.from_numpy(chosen).to(ours.device), np.random.default_rng(0)
+    shapes = {name: (len(rows), site.shape[1]) if site.is_local else site.shape for name, site in ours.sites.items()}
+    values = {name: ours.tensor(random.uniform(0.5, 2, shape)) for name, shape in shapes.items()}
+    upstream = StockLocationModel if isinstance(source, StockLocationModel) else StockReferenceModel
+    with poutine.trace() as tracer, poutine.condition(data=values), SafeDistributions():
+        upstream.forward(source, *arguments_without_counts(model, chosen))
+    nodes = prune_subsample_sites(tracer.trace).nodes
+
+    priors, derived = ours.priors(values, rows), ours.derived(values)
+    differing = nodes.keys() ^ {*priors, *derived, "data_target"}
+    require(not differing, f"upstream's model has changed: it has other sites ({', '.join(sorted(differing))})")
+    mean = torch.stack([left @ right for left, right in ours.mean_factors(values, rows)]).prod(0)
+    dispersion = values["alpha_g_inverse"].cpu()[ours.dispersion_rows(chosen)] ** -2
+    for name, node in nodes.items():
+        if name in derived:
+            same = _same(node["value"], derived[name])
+        elif name in priors:
+            same = _has_parameters(node["fn"], (dist.Gamma, dist.Exponential), *priors[name])
+            same = same and _same(biject_to(node["fn"].support)(values[name]), values[name].exp())
+            same = same and node["fn"].shape() == shapes[name]
+        else:
+            same = _has_parameters(node["fn"], (NegativeBinomial,), dispersion, mean) and not node["value"].any()
+        if name not in derived:
+            scale = source.n_obs / len(rows) if name == "data_target" or ours.sites[name].is_local else 1
+            same = same and node["mask"] is None and np.isclose(float(node["scale"]), scale)
+        require(same, f"upstream's model has changed at the site {name}")
+    return [name for name in nodes if name != "data_target"]

@@ -1,0 +1,102 @@
+"""Upstream's split and minibatches, as row numbers instead of copies of the counts."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from scvi.dataloaders import DataSplitter, DeviceBackedDataSplitter
+
+from mps_ops import _svi
+
+from ._description import require
+
+# These change how rows are loaded, not which.
+_HARMLESS_OPTIONS = {"batch_size", "num_workers", "persistent_workers", "prefetch_factor"}
+
+
+def rows_per_step(splitter: Any) -> int:
+    return min(splitter.n_train, splitter.data_loader_kwargs.get("batch_size") or splitter.n_train)
+
+
+def check_splitter(splitter: Any) -> None:
+    require(type(splitter) in (DataSplitter, DeviceBackedDataSplitter), "it has a data splitter of its own")
+    others = {name for name, value in splitter.data_loader_kwargs.items() if value} - _HARMLESS_OPTIONS
+    require(not others, f"its data loader has {', '.join(sorted(others))}")
+
+
+class Batch(Mapping[str, torch.Tensor]):
+    """For callbacks, the tensors that upstream's loader would give. They are loaded only if one is asked for."""
+
+    def __init__(self, minibatch: _svi.Minibatch, manager: Any) -> None:
+        self.minibatch, self._manager = minibatch, manager
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        arrays = self._manager.create_torch_dataset()[np.sort(self.minibatch.rows)]
+        return {key: torch.as_tensor(array).to(self.minibatch.on_device.device) for key, array in arrays.items()}
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        return self._tensors[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._manager.data_registry)
+
+    def __len__(self) -> int:
+        return len(self._manager.data_registry)
+
+
+class _Epoch:
+    def __init__(self, data: "FusedData") -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return self._data.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        for minibatch in self._data.minibatches():
+            yield Batch(minibatch, self._data.adata_manager)
+
+
+class FusedData(pl.LightningDataModule):
+    """The order of rows depends on ``seed`` plus the epoch alone, so a resumed run repeats an unbroken one."""
+
+    def __init__(self, splitter: Any, description: _svi.CountModel, seed: int) -> None:
+        super().__init__()
+        # The device-backed splitter's own setup would make the counts dense.
+        DataSplitter.setup(splitter)
+        self._description, self._seed, self._rows = description, seed, rows_per_step(splitter)
+        self.adata_manager, self.n_train, self.n_val = splitter.adata_manager, splitter.n_train, splitter.n_val
+        order = np.sort if isinstance(splitter, DeviceBackedDataSplitter) else np.asarray
+        self.train_idx, self.val_idx, self.test_idx = map(
+            order, (splitter.train_idx, splitter.val_idx, splitter.test_idx)
+        )
+        self._in_order = np.sort(self.train_idx)
+        self.steps = self.n_train // self._rows if splitter.drop_last else -(-self.n_train // self._rows)
+
+    def _plan(self, rows: np.ndarray) -> list[_svi.Minibatch]:
+        steps = [rows[step * self._rows :][: self._rows] for step in range(self.steps)]
+        return _svi.plan_minibatches(
+            steps, self.n_train, self._description.keys, self._description.group, self._description.device
+        )
+
+    @functools.cached_property
+    def _full_batch(self) -> list[_svi.Minibatch]:
+        return self._plan(self._in_order)
+
+    @property
+    def epoch_seed(self) -> int:
+        return self._seed + (self.trainer.current_epoch if self.trainer else 0)
+
+    def minibatches(self) -> list[_svi.Minibatch]:
+        if self._rows == self.n_train:
+            return self._full_batch
+        return self._plan(np.random.default_rng(self.epoch_seed).permutation(self._in_order))
+
+    def train_dataloader(self) -> _Epoch:
+        return _Epoch(self)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch
