@@ -1,5 +1,7 @@
 """Operators that are safe on every release of torch's ``mps`` backend, with Metal kernels where those are faster."""
 
+import importlib.util
+
 from . import _batch_norm3d, _conv3d, _detection_loss, _detections  # noqa: F401  (so that status() lists them)
 from ._runtime.first_use import KernelFallbackWarning
 from .fps import fps
@@ -12,6 +14,9 @@ from .nms import nms
 from .segment_max import segment_max
 from .softplus import softplus
 from .upsample_trilinear3d import upsample_trilinear3d
+
+if importlib.util.find_spec("numpy"):
+    from . import _svi  # noqa: F401  (likewise; the base install is torch alone)
 
 __all__ = [
     "KernelFallbackWarning",
