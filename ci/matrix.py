@@ -12,7 +12,7 @@ from _environments import ROOT, create, uv
 
 MATRIX = tomllib.loads((ROOT / "ci" / "matrix.toml").read_text())
 # These tests train for a minute or more, and judge the result rather than a release.
-_LONG = "test_quick or test_real"
+_LONG = "test_quick or test_real or test_a_real"
 
 
 def install(folder: Path, row: dict[str, Any], latest: bool) -> dict[str, str]:

@@ -40,10 +40,14 @@ def checks() -> Iterator[Check]:
     yield Check("device", "mps", _mps)
     device = default_device()
     if device.type == "cpu":
-        yield Check("kernels", "all", lambda: Finding(SKIPPED, "there is no GPU, so the plain versions run"))
+        yield Check("kernels", "all", functools.partial(Finding, SKIPPED, "there is no GPU, so the plain versions run"))
         return
     for module in pkgutil.walk_packages(mps_ops.__path__, "mps_ops."):
-        importlib.import_module(module.name)
+        try:
+            importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            reason = f"it needs {error.name}, which comes with the port that uses it"
+            yield Check("kernels", module.name, functools.partial(Finding, SKIPPED, reason))
     for name, gate in sorted(GATES.items()):
         yield Check("kernels", name, functools.partial(_kernel, gate, device))
     if device.type == "mps":

@@ -3,8 +3,10 @@
 import operator
 
 from .._extras import import_framework, require
+from .._releases import warn_if_untested
 
 require("scvi", "cell2location")
+warn_if_untested("scvi")
 
 
 def _deep_getattr(owner: object, path: str) -> object:
