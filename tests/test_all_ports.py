@@ -147,7 +147,7 @@ def test_frameworks_that_were_imported_first_in_the_other_order():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "text"), [((), "name a script"), (("absent.py",), "Cannot read the script absent.py")]
+    ("arguments", "text"), [((), "Name a script"), (("absent.py",), "Cannot read the script absent.py")]
 )
 def test_run_without_a_script(arguments, text):
     result = python("-m", "mps_ports", "run", *arguments)

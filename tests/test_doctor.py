@@ -106,12 +106,12 @@ def test_a_kernel_that_does_not_compile_is_a_problem(mps, monkeypatch):
 )
 def test_why_mps_is_not_usable(monkeypatch, chip, macos, arm, python_for, release, built, reason):
     answers = {"machdep.cpu.brand_string": chip, "kern.osproductversion": macos, "hw.optional.arm64": arm}
-    monkeypatch.setattr(_mac, "_sysctl", answers.get)
+    monkeypatch.setattr(_mac, "_sysctl", (answers | {"hw.memsize": str(2**34)}).get)
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr("platform.machine", lambda: python_for)
     assert reason in machine.why_no_mps(_mac.this_mac(), release, built)
     found = machine.hardware()
-    assert found["chip"].text.startswith(chip)
+    assert re.fullmatch(rf"{re.escape(chip)}, \d+ cores, 16 GB", found["chip"].text)
     assert found["system"].text == f"macOS {macos}"
     assert found["python"].level == ("ok" if python_for == "arm64" else "problem")
 
@@ -152,7 +152,7 @@ def checks():
 def test_no_crash_or_hang_loses_the_report(tmp_path, monkeypatch):
     (tmp_path / "faulty_checks.py").write_text(CHECKS)
     monkeypatch.syspath_prepend(tmp_path)
-    found = {name: f"{f.level} {f.text}" for _, name, f in isolated("faulty_checks", ("s", "list"), 5)}
+    found = {name: f"{f.level} {f.text}" for (_, name), f in isolated("faulty_checks", ("s", "list"), 5)}
     assert list(found) == ["aborts", "raises", "hangs", "passes", "list"]
     assert re.match(
         r"problem crashed its process \(Abort.*\)\nfailed assertion in MPSGraph\n.* in abort", found["aborts"]

@@ -1,4 +1,5 @@
 import importlib.metadata
+import re
 import tomllib
 import warnings
 from pathlib import Path
@@ -10,6 +11,14 @@ from mps_ports import _releases
 from mps_ports._patching import PORTS, is_installed
 
 ROOT = Path(__file__).parents[1]
+ROWS = tomllib.loads((ROOT / "ci" / "matrix.toml").read_text())["rows"]
+
+
+def pins_of(row):
+    lines = row.get("pins", []) + row.get("over", [])
+    if "constraints" in row:  # without those for Python 3.11 alone
+        lines += [line for line in (ROOT / row["constraints"]).read_text().splitlines() if "< '3.12'" not in line]
+    return re.findall(r"^(\S+)==(\S+)", "\n".join(lines), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -29,15 +38,21 @@ def test_the_range_has_both_ends(release, tested):
 
 
 def test_the_ranges_are_those_of_the_matrix():
-    rows = tomllib.loads((ROOT / "ci" / "matrix.toml").read_text())["rows"].values()
-    pins = [pin for row in rows for pin in row.get("pins", []) + row.get("over", [])]
-    pins += [line.partition(" ")[0] for line in (ROOT / "constraints.txt").read_text().splitlines()]
     assert set(_releases.TESTED) == {"torch", *PORTS}
     for port, ranges in _releases.TESTED.items():
         for name, ends in ranges.items():
-            releases = [pin.partition("==")[2] for pin in pins if pin.startswith(f"{name}==")]
+            releases = [release for row in ROWS.values() for package, release in pins_of(row) if package == name]
             assert [_releases.outside(port, name, release) for release in releases] == [None] * len(releases)
             assert all(any(f"{release}.".startswith(f"{end}.") for release in releases) for end in ends), name
+
+
+def test_the_manual_shows_the_matrix():
+    page = (ROOT / "docs" / "compatibility.md").read_text()
+    for name, row in ROWS.items():
+        (line,) = re.findall(rf"^\| `{name}` \|.*", page, re.MULTILINE)
+        shown = {"torch", "scvi-tools", "careamics", "torch-geometric", *_releases.TESTED["yolox"]}
+        releases = {release for package, release in pins_of(row) if package in shown}
+        assert set(re.findall(r"\d+\.[\d.]+", line)) == {row["python"], *releases}
 
 
 def test_one_warning_for_each_distribution(monkeypatch):

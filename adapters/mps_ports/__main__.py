@@ -27,9 +27,9 @@ def _run(script: str, arguments: list[str]) -> None:
     runpy.run_path(script, run_name="__main__")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="mps-ports", description="Scientific PyTorch models on Apple GPUs.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="mps-ports", description="Scientific PyTorch models on Apple GPUs.")
+    commands = top.add_subparsers(dest="command", required=True)
 
     about = "Report on this machine, the kernels and torch's known bugs. It sends nothing anywhere."
     exits = "The exit code is 0 if there is no problem, and 1 if there is."
@@ -41,15 +41,18 @@ def main() -> None:
     run = commands.add_parser("run", help="run a script with the ports", description=about)
     run.usage = "%(prog)s SCRIPT [ARGS]"
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, and its own arguments")
+    return top
 
-    options = parser.parse_args()
+
+def main() -> None:
+    options = parser().parse_args()
     if options.command == "doctor":
         try:
             sys.exit(0 if examine(full=options.full, as_json=options.json) else 1)
         except KeyboardInterrupt:
             sys.exit(130)
     if not options.script:
-        run.error("name a script")
+        sys.exit("Error: Name a script: mps-ports run SCRIPT [ARGS]")
     _run(options.script[0], options.script[1:])
 
 

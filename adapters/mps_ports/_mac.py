@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Mac(NamedTuple):
     chip: str
     macos: str
+    memory: int
     apple_silicon: bool
     intel_python: bool
 
@@ -21,5 +22,6 @@ def this_mac() -> Mac | None:
     """From sysctl, since to an Intel Python the platform module shows an Intel Mac, and may show macOS 10.16."""
     if sys.platform != "darwin":
         return None
-    chip, macos, arm = map(_sysctl, ("machdep.cpu.brand_string", "kern.osproductversion", "hw.optional.arm64"))
-    return Mac(chip, macos, arm == "1", platform.machine() == "x86_64")
+    names = "machdep.cpu.brand_string", "kern.osproductversion", "hw.memsize", "hw.optional.arm64"
+    chip, macos, memory, arm = map(_sysctl, names)
+    return Mac(chip, macos, int(memory or 0), arm == "1", platform.machine() == "x86_64")

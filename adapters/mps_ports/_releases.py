@@ -16,10 +16,14 @@ TESTED = {
 _warned: set[str] = set()
 
 
+def release_of(name: str) -> str | None:
+    distribution = next(iter(importlib.metadata.distributions(name=name)), None)
+    return None if distribution is None else distribution.version or "unknown"
+
+
 def installed(port: str) -> dict[str, str]:
     """The release of each of the port's distributions that is installed. Nothing is imported."""
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in TESTED.get(port, ())}
-    return {name: distribution.version for name, distribution in found.items() if distribution}
+    return {name: release for name in TESTED.get(port, ()) if (release := release_of(name))}
 
 
 def _numbers(release: str) -> tuple[int, ...]:

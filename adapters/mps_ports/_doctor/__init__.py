@@ -9,7 +9,7 @@ from typing import Any
 from .._patching import PORTS, is_installed
 from . import machine
 from .findings import PROBLEM, WARNING, Finding
-from .isolation import isolated
+from .isolation import Place, isolated
 
 _TITLES = {
     "machine": "Machine",
@@ -24,10 +24,10 @@ _TITLES = {
 _SECONDS, _TRIAL_SECONDS = 180, 900
 
 
-def _findings(full: bool) -> Iterator[tuple[str, str, Finding]]:
+def _findings(full: bool) -> Iterator[tuple[Place, Finding]]:
     sections = {"machine": machine.hardware(), "versions": machine.versions(), "settings": machine.settings()}
     for section, findings in sections.items():
-        yield from ((section, name, finding) for name, finding in findings.items())
+        yield from (((section, name), finding) for name, finding in findings.items())
     yield from isolated(".device", ("device", "torch"), _SECONDS)
     for port in filter(is_installed, PORTS if full else ()):
         yield from isolated(".trials", ("ports", port), _TRIAL_SECONDS, port)
@@ -43,12 +43,12 @@ def _verdict(levels: list[str], full: bool) -> str:
 def examine(*, full: bool, as_json: bool) -> bool:
     """Print the report, and return whether there is no problem. Text appears as it is found."""
     report: dict[str, dict[str, dict[str, Any]]] = {}
-    for section, name, finding in _findings(full):
+    for (section, name), finding in _findings(full):
         # The report is meant to be pasted in public.
         text = finding.text.replace(f"{Path.home()}/", "~/")
         if not as_json:
             heading = "" if section in report else "\n" * bool(report) + f"{_TITLES[section]}\n"
-            print(f"{heading}  {finding.level:8} {name:28} {textwrap.indent(text, ' ' * 13).lstrip()}", flush=True)
+            print(f"{heading}  {finding.level:8} {name:30} {textwrap.indent(text, ' ' * 13).lstrip()}", flush=True)
         report.setdefault(section, {})[name] = {"level": finding.level, "text": text, **finding.figures}
     levels = [entry["level"] for entries in report.values() for entry in entries.values()]
     well = PROBLEM not in levels

@@ -58,7 +58,7 @@ def _how_it_ended(code: int | None) -> str:
     return f"{signal.strsignal(-code)}" if code and code < 0 else f"exit code {code}"
 
 
-def isolated(module: str, first: Place, seconds: float, *arguments: str) -> Iterator[tuple[str, str, Finding]]:
+def isolated(module: str, first: Place, seconds: float, *arguments: str) -> Iterator[tuple[Place, Finding]]:
     """The findings of ``checks(*arguments)`` in ``module``. After a crash, a new process goes on.
 
     A failure outside any check is reported at ``first``, and ends the list.
@@ -83,7 +83,7 @@ def isolated(module: str, first: Place, seconds: float, *arguments: str) -> Iter
                         running = None if isinstance(content, Finding) else message
                         done.add(place)
                         if running is None:
-                            yield *place, content
+                            yield place, content
             except EOFError:
                 process.join(10)
                 ending = f"crashed its process ({_how_it_ended(process.exitcode)})"
@@ -91,6 +91,6 @@ def isolated(module: str, first: Place, seconds: float, *arguments: str) -> Iter
                 process.kill()
                 process.join()
             place, level = running or (first, PROBLEM)
-            yield *place, Finding(level, ending + _last_words(log))
+            yield place, Finding(level, ending + _last_words(log))
             if running is None:
                 return

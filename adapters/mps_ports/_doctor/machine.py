@@ -1,12 +1,11 @@
 """What can be told of this machine without importing torch."""
 
-import importlib.metadata
 import os
 import platform
 
 from .._mac import Mac, this_mac
 from .._patching import PORTS, is_installed
-from .._releases import installed, outside
+from .._releases import installed, outside, release_of
 from .findings import OK, PROBLEM, SKIPPED, WARNING, Finding
 
 # What each variable does when it is on, and how bad that is.
@@ -21,13 +20,19 @@ _SWITCHES = {
 _OLDEST_MACOS = {(2, 7): 13, (2, 9): 14, (2, 16): 15}
 
 
+def _intel(mac: Mac) -> str | None:
+    if not mac.intel_python:
+        return None
+    if not mac.apple_silicon:
+        return "this Mac has an Intel chip, and the ports need Apple silicon"
+    return "this is an Intel Python under Rosetta; install an arm64 Python, and make a new environment with it"
+
+
 def why_no_mps(mac: Mac | None, torch_release: tuple[int, ...], built: bool) -> str:
     if mac is None:
         return "this is not a Mac"
-    if not mac.apple_silicon:
-        return "this Mac has an Intel chip, and the ports need Apple silicon"
-    if mac.intel_python:
-        return "this is an Intel Python under Rosetta; install an arm64 Python, and make a new environment with it"
+    if fault := _intel(mac):
+        return fault
     if not built:
         return "this torch was built for the CPU only; reinstall it with: pip install --force-reinstall torch"
     oldest = max((macos for release, macos in _OLDEST_MACOS.items() if release <= torch_release), default=13)
@@ -37,9 +42,10 @@ def why_no_mps(mac: Mac | None, torch_release: tuple[int, ...], built: bool) -> 
 
 
 def hardware() -> dict[str, Finding]:
-    mac, memory = this_mac(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    mac = this_mac()
+    memory = (mac.memory if mac else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) / 2**30
     python = f"{platform.python_version()} for {platform.machine()}"
-    fault = why_no_mps(mac, (), False) if mac and (mac.intel_python or not mac.apple_silicon) else None
+    fault = _intel(mac) if mac else None
     return {
         "chip": Finding(OK, f"{mac.chip if mac else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GB"),
         "system": Finding(OK, f"macOS {mac.macos}" if mac else platform.platform()),
@@ -48,7 +54,7 @@ def hardware() -> dict[str, Finding]:
 
 
 def versions() -> dict[str, Finding]:
-    found = {"mps-ports": Finding(OK, importlib.metadata.version("mps-ports"))}
+    found = {"mps-ports": Finding(OK, release_of("mps-ports") or "a checkout that is not installed")}
     for port in ("torch", *PORTS):
         for name, release in installed(port).items():
             fault = outside(port, name, release)

@@ -1,6 +1,5 @@
 """CAREamics' 3-D UNet. CARE stands for Noise2Void, whose random masks differ from one device to another."""
 
-import functools
 import tempfile
 from typing import Any
 
@@ -55,6 +54,5 @@ def prepare(device: torch.device) -> tuple[Work, Work]:
         raise NoTrial("the trial needs careamics 0.2 or later")
     clean = np.sin(np.indices(_SHAPE) / 3).sum(0, dtype="float32")
     noisy = clean + np.random.default_rng(0).standard_normal(_SHAPE, "float32")
-    sides = (CAREamist, torch.device("cpu")), (ported.CAREamistMPS, device)
-    stock, port = (functools.partial(_denoise, *side, noisy, clean) for side in sides)
-    return stock, port
+    cpu, port = torch.device("cpu"), ported.CAREamistMPS
+    return lambda: _denoise(CAREamist, cpu, noisy, clean), lambda: _denoise(port, device, noisy, clean)

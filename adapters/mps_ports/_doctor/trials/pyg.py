@@ -1,6 +1,5 @@
 """A level of PointNet++. Stock PyG may have no sampling or search, so on the CPU those are the plain versions."""
 
-import functools
 from typing import Any
 
 import torch
@@ -29,5 +28,5 @@ def prepare(device: torch.device) -> tuple[Work, Work]:
     inputs = *torch.rand(2, _CLOUDS * _POINTS, 3), torch.arange(_CLOUDS * _POINTS) // _POINTS
     stock, ported = (cls(MLP([6, 16, 16]), add_self_loops=False) for cls in (PointNetConv, PointNetConvMPS))
     ported.load_state_dict(stock.state_dict())
-    on_device = ported.to(device), *(tensor.to(device) for tensor in inputs)
-    return functools.partial(_level, stock, *inputs), functools.partial(_level, *on_device)
+    ported, moved = ported.to(device), [tensor.to(device) for tensor in inputs]
+    return lambda: _level(stock, *inputs), lambda: _level(ported, *moved)

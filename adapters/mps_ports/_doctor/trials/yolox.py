@@ -1,7 +1,6 @@
 """A YOLOX head's loss, gradients and decoding, and the postprocessing."""
 
 import copy
-import functools
 from typing import Any
 
 import torch
@@ -39,5 +38,5 @@ def prepare(device: torch.device) -> tuple[Work, Work]:
     prediction = torch.rand(_IMAGES, 500, 5 + _CLASSES)
     prediction[..., :4] = 64 + prediction[..., :4] * 64
     inputs = labels, prediction, *(torch.randn(_IMAGES, 2 * n, _SIDE // n, _SIDE // n) for n in head.strides)
-    on_device = port(copy.deepcopy(head)).to(device), postprocess, *(tensor.to(device) for tensor in inputs)
-    return functools.partial(_step, head, utils.postprocess, *inputs), functools.partial(_step, *on_device)
+    ported, moved = port(copy.deepcopy(head)).to(device), [tensor.to(device) for tensor in inputs]
+    return lambda: _step(head, utils.postprocess, *inputs), lambda: _step(ported, postprocess, *moved)
