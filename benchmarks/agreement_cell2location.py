@@ -2,13 +2,16 @@
 
 Usage: python benchmarks/agreement_cell2location.py RESULTS_DIR
 
-Stock gets the run's counts, signatures and settings. It runs on an NVIDIA GPU or the CPU.
+Stock gets the run's counts, signatures and settings. Its two runs share an NVIDIA GPU or the CPU.
 """
 
 import argparse
+import functools
 import json
+import multiprocessing
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +59,9 @@ def main() -> None:
     signatures = pd.read_csv(results / "signatures.csv", index_col=0).loc[spatial.var_names]
     metrics = json.loads((results / "metrics.json").read_text())
 
-    first, second = (stock_abundance(spatial, signatures, metrics["settings"], metrics["seed"] + n) for n in (1, 2))
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        run = functools.partial(stock_abundance, spatial, signatures, metrics["settings"])
+        first, second = pool.map(run, [metrics["seed"] + 1, metrics["seed"] + 2])
     port = spatial.obsm[ABUNDANCE]
     pairs = {
         "port, stock 1": (port, first),
@@ -66,8 +71,15 @@ def main() -> None:
     table = pd.DataFrame({name: a.corrwith(b) for name, (a, b) in pairs.items()}).set_axis(signatures.columns)
     print(f"Pearson r over locations, after {metrics['settings']['epochs']} epochs, port on {metrics['device']}:")
     print(table.round(4))
-    print(f"Lowest r between the two stock runs: {table.iloc[:, 2].min():.4f}")
-    sys.exit(not verdict("Lowest r between the port and stock", table.iloc[:, :2].min(axis=None), 0.995))
+    print(table.agg(["min", "mean", "max"]).round(4))
+    errors = {name: float(((a - b).abs().sum() / b.sum()).mean()) for name, (a, b) in pairs.items()}
+    print("Absolute difference over abundance:", ", ".join(f"{name} {error:.2%}" for name, error in errors.items()))
+    gaps = 1 - table.mean()
+    met = [
+        verdict("Lowest r between the port and stock", table.iloc[:, :2].min(axis=None), 0.995),
+        verdict("Stock's own gap to r = 1 over the port's", gaps.iloc[2] / gaps.iloc[:2].mean(), 0.9),
+    ]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

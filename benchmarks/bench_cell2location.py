@@ -1,12 +1,14 @@
 """The ports of cell2location against stock, through train() and export_posterior(), at the tutorial's sizes.
 
-Usage: python benchmarks/bench_cell2location.py [mapping] [export] [regression] [cpu] [--samples N]
+Usage: python benchmarks/bench_cell2location.py [mapping] [export] [regression] [cpu] [--epochs N] [--samples N]
 
 The port runs on whichever GPU is there, and stock on an NVIDIA GPU or else the CPU. `cpu` puts both on the CPU.
 """
 
 import argparse
+import contextlib
 import gc
+import io
 import logging
 import sys
 import time
@@ -38,27 +40,27 @@ class Result(NamedTuple):
     peak_bytes: int
 
 
-def measure(work: Callable[[], object], device: torch.device) -> Result:
+def measure(device: torch.device, work: Callable[..., object], *arguments: object, **options: object) -> Result:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    work()
+    # The progress bars are drawn, but not shown.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        work(*arguments, **options)
     getattr(torch, device.type).synchronize()
     return Result(time.perf_counter() - start, torch.cuda.max_memory_allocated() if device.type == "cuda" else 0)
 
 
-def per_epoch(label: str, model: Any, device: torch.device, epochs: int) -> Result:
-    """The time of a run, less that of a run of one epoch, which holds all the work of starting."""
-    first, start, run = (
-        measure(lambda n=n: model.train(n, accelerator=device.type), device) for n in (1, 1, epochs + 1)
-    )
-    result = Result((run.seconds - start.seconds) / epochs, max(first.peak_bytes, run.peak_bytes))
-    print(
-        f"{label} on {device.type}: {result.seconds * 1e3:.2f} ms an epoch over {epochs}; a run of one takes "
-        f"{first.seconds:.2f} s at first, then {start.seconds:.2f} s; peak {result.peak_bytes / 1e6:.0f} MB"
-    )
-    return result
+def per_epoch(model: Any, device: torch.device, epochs: int) -> Result:
+    """The port is charged for its whole first call. Stock's run is too short for that, so its start is left out."""
+    is_port, where = isinstance(model, Cell2locationMPS | RegressionModelMPS), {"accelerator": device.type}
+    start = 0.0 if is_port else min(measure(device, model.train, 1, **where).seconds for _ in range(2))
+    seconds, peak = measure(device, model.train, epochs + (not is_port), **where)
+    each = (seconds - start) / epochs
+    memory = f", peak {peak / 1e6:.0f} MB" if peak else ""
+    print(f"{type(model).__name__} on {device.type}: {each * 1e3:.2f} ms an epoch over {epochs:,}{memory}")
+    return Result(each, peak)
 
 
 def mapping_model(cls: Any, slide: Any) -> Any:
@@ -68,7 +70,7 @@ def mapping_model(cls: Any, slide: Any) -> Any:
 
 
 def report_bytes(model: Any) -> None:
-    description = describe(model, torch.device("cpu"))
+    description: Any = describe(model, torch.device("cpu"))
     counts, latent = 2 * SPOTS * GENES, 4 * FLOATS_PER_ELEMENT * description.size
     partial = 2 * 4 * sum(description.scratch_sizes(-(-SPOTS // description.group)))
     print(
@@ -78,17 +80,20 @@ def report_bytes(model: Any) -> None:
     )
 
 
-def mapping(slide: Any, samples: int | None) -> list[bool]:
+def mapping(slide: Any, epochs_on_gpu: int, samples: int | None) -> list[bool]:
     """The port goes first, because what stock leaves on the device would count as the port's."""
     training, export = [], []
-    for cls, device, epochs in ((Cell2locationMPS, PORT, 3000), (Cell2location, STOCK, 100)):
+    for cls, device, epochs in (
+        (Cell2locationMPS, PORT, epochs_on_gpu),
+        (Cell2location, STOCK, 100 if STOCK.type == "cuda" else 3),
+    ):
         model = mapping_model(cls, slide)
-        training.append(per_epoch(cls.__name__, model, device, 3 if device.type == "cpu" else epochs))
+        training.append(per_epoch(model, device, epochs))
         if cls is Cell2locationMPS:
             report_bytes(model)
         if samples:
             options = {"num_samples": samples, "batch_size": SPOTS, "accelerator": device.type}
-            export.append(measure(lambda m=model, o=options: m.export_posterior(m.adata, o), device))
+            export.append(measure(device, model.export_posterior, model.adata, options))
             print(f"Export of {samples}: {export[-1].seconds:.2f} s, peak {export[-1].peak_bytes / 1e6:.0f} MB")
     met = [verdict("Mapping epoch, times faster", training[1].seconds / training[0].seconds, 10)]
     if PORT.type == "cuda":
@@ -102,22 +107,23 @@ def mapping(slide: Any, samples: int | None) -> list[bool]:
 def on_cpu(slide: Any) -> bool:
     cpu = torch.device("cpu")
     print(f"{torch.get_num_threads()} CPU threads")
-    ours = per_epoch("Cell2locationMPS", mapping_model(Cell2locationMPS, slide), cpu, 30)
-    stock = per_epoch("Cell2location", mapping_model(Cell2location, slide), cpu, 3)
+    ours = per_epoch(mapping_model(Cell2locationMPS, slide), cpu, 100)
+    stock = per_epoch(mapping_model(Cell2location, slide), cpu, 3)
     return verdict("Mapping epoch on the CPU, times faster", stock.seconds / ours.seconds, 8)
 
 
 def regression() -> bool:
     adata, results = _tissue.reference(CELLS, GENES), []
-    for cls, device, epochs in ((RegressionModelMPS, PORT, 100), (RegressionModel, STOCK, 2)):
+    for cls, device, epochs in ((RegressionModelMPS, PORT, 250), (RegressionModel, STOCK, 2)):
         cls.setup_anndata(adata, batch_key="batch", labels_key="label", categorical_covariate_keys=["method"])
-        results.append(per_epoch(cls.__name__, cls(adata), device, 1 if device.type == "cpu" else epochs))
+        results.append(per_epoch(cls(adata), device, epochs))
     return verdict("Regression epoch, times faster", results[1].seconds / results[0].seconds, 5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["mapping", "export", "regression", "cpu"])
+    parser.add_argument("--epochs", type=int, default=10_000, help="of the port's mapping")
     parser.add_argument("--samples", type=int, default=1000, help="posterior draws in the export")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -125,7 +131,7 @@ def main() -> None:
     print(hardware(PORT))
     met, slide = [], _tissue.slide(SPOTS, GENES, counts_per_spot=20_000)
     if {"mapping", "export"} & {*options.parts}:
-        met += mapping(slide, options.samples if "export" in options.parts else None)
+        met += mapping(slide, options.epochs, options.samples if "export" in options.parts else None)
         pyro.clear_param_store()
     if "regression" in options.parts:
         met.append(regression())

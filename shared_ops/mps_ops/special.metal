@@ -21,18 +21,27 @@ inline float softplus(float x) {
   return max(x, 0.0f) + (t + log1p_minus(t, 1.0f + t));
 }
 
-// lgamma(z) less Stirling's formula, for z > 0 and r = 1 / z. The polynomial is a fit for z >= 1.
+// lgamma(z) less Stirling's formula, and its derivative, as fits in r = 1 / z for z >= 1.
+inline float stirling_series(float r) {
+  return r * (0.0833332667f + r * (4.68049355e-06f + r * (-0.00282925646f + r * (0.000188621454f +
+         r * (0.000582815712f + r * -0.000218725497f)))));
+}
+
+inline float stirling_series_slope(float r) {
+  return r * r * (-0.0833333115f + r * (-1.53874362e-06f + r * (0.00834295003f + r * (9.19321207e-05f +
+         r * (-0.00498717705f + r * (0.00354685923f + r * -0.000875419427f))))));
+}
+
+// The same for any z > 0.
 inline float stirling_error(float z, float r) {
   float shift = 0.0f;
   if (z < 1.0f) {
     shift = (z + 0.5f) * precise::log(1.0f + r) - 1.0f;
     r = reciprocal(z + 1.0f);
   }
-  return shift + r * (0.0833332667f + r * (4.68049355e-06f + r * (-0.00282925646f + r * (0.000188621454f +
-                 r * (0.000582815712f + r * -0.000218725497f)))));
+  return shift + stirling_series(r);
 }
 
-// The derivative of stirling_error.
 inline float stirling_error_slope(float z, float r) {
   float shift = 0.0f;
   if (z < 1.0f) {
@@ -40,8 +49,7 @@ inline float stirling_error_slope(float z, float r) {
     shift = precise::log(1.0f + r) - 0.5f * (r + next);
     r = next;
   }
-  return shift + r * r * (-0.0833333115f + r * (-1.53874362e-06f + r * (0.00834295003f + r * (9.19321207e-05f +
-                 r * (-0.00498717705f + r * (0.00354685923f + r * -0.000875419427f))))));
+  return shift + stirling_series_slope(r);
 }
 
 }  // namespace special

@@ -174,7 +174,8 @@ def test_pyros_optimiser_gets_and_gives_the_moments(build):
     optimiser, model = pyro.optim.Adam({"lr": 0.01}), build(Cell2locationMPS)
     model.train(1, fused=False, plan_kwargs={"optim": optimiser})
     name = "AutoNormal.scales.w_sf"
-    state = optimiser.get_state()[name]["state"][0]
+    with model._scope:
+        state = optimiser.get_state()[name]["state"][0]
     state["exp_avg"].copy_(1e9 * torch.arange(1.0, 124).view(41, 3))
     state["exp_avg_sq"].fill_(1e20)
     model.train(1, plan_kwargs={"optim": optimiser})

@@ -1,5 +1,6 @@
 """Describe a default model to the op core, and check that description against upstream's own code."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -108,16 +109,14 @@ def arguments_without_counts(model: Any, rows: np.ndarray) -> tuple[Tensor, ...]
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(*torch.broadcast_tensors(first.cpu(), second.cpu()), rtol=1e-4, atol=0)
+    return torch.allclose(first.cpu(), second.cpu(), rtol=1e-4, atol=0)
 
 
 def _has_parameters(distribution: Any, kinds: tuple[type, ...], concentration: Tensor, mean: Tensor) -> bool:
     while type(distribution) is dist.Independent:
         distribution = distribution.base_dist
-    if not isinstance(distribution, kinds):
-        return False
     theirs = getattr(distribution, "concentration", torch.ones(()))
-    return _same(theirs, concentration) and _same(distribution.mean, mean)
+    return issubclass(type(distribution), kinds) and _same(theirs, concentration) and _same(distribution.mean, mean)
 
 
 @torch.no_grad()
@@ -152,6 +151,6 @@ def verified_sites(model: Any) -> list[str]:
             same = _has_parameters(node["fn"], (NegativeBinomial,), dispersion, mean) and not node["value"].any()
         if name not in derived:
             scale = source.n_obs / len(rows) if name == "data_target" or ours.sites[name].is_local else 1
-            same = same and node["mask"] is None and np.isclose(float(node["scale"]), scale)
+            same = same and node["mask"] is None and math.isclose(float(node["scale"]), scale)
         require(same, f"upstream's model has changed at the site {name}")
     return [name for name in nodes if name != "data_target"]

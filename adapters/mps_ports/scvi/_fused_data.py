@@ -69,10 +69,9 @@ class FusedData(pl.LightningDataModule):
         DataSplitter.setup(splitter)
         self._description, self._seed, self._rows = description, seed, rows_per_step(splitter)
         self.adata_manager, self.n_train, self.n_val = splitter.adata_manager, splitter.n_train, splitter.n_val
-        order = np.sort if isinstance(splitter, DeviceBackedDataSplitter) else np.asarray
-        self.train_idx, self.val_idx, self.test_idx = map(
-            order, (splitter.train_idx, splitter.val_idx, splitter.test_idx)
-        )
+        is_sorted = isinstance(splitter, DeviceBackedDataSplitter)
+        split = splitter.train_idx, splitter.val_idx, splitter.test_idx
+        self.train_idx, self.val_idx, self.test_idx = (np.sort(rows) if is_sorted else rows for rows in split)
         self._in_order = np.sort(self.train_idx)
         self.steps = self.n_train // self._rows if splitter.drop_last else -(-self.n_train // self._rows)
 

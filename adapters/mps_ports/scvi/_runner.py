@@ -47,6 +47,9 @@ def _by_rows(counts: Any) -> Any:
 
 
 class _Runner(TrainRunner):
+    training_plan: Any
+    data_splitter: Any
+
     def __init__(
         self, guard: DivergenceGuard, checkpoints: Checkpoints | None, fused: bool, model: Any, **options: Any
     ) -> None:

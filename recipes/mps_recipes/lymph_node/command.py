@@ -36,6 +36,10 @@ def lymph_node(
     ] = 20,
     reference_epochs: Annotated[int | None, Option(min=1, help="For the signatures.", show_default="250")] = None,
     epochs: Annotated[int | None, Option(min=1, help="For the mapping.", show_default="30000")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Locations in a step.", show_default="all")] = None,
+    checkpoint: Annotated[
+        Path | None, Option(file_okay=False, help="A folder for the mapping's checkpoint. A run resumes from it.")
+    ] = None,
 ) -> None:
     """Map cell types onto a Visium slide with cell2location."""
     import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
@@ -51,7 +55,8 @@ def lymph_node(
         detection_alpha=detection_alpha,
         reference_epochs=reference_epochs or settings.reference_epochs,
         epochs=epochs or settings.epochs,
+        batch_size=batch_size,
     )
     with run.step("Read the data"):
         inputs = data.load(spatial, reference, columns, quick=quick)
-    tutorial.main(run, inputs, settings)
+    tutorial.main(run, inputs, settings, checkpoint)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,16 +27,17 @@ class Settings(NamedTuple):
     posterior_samples: int = 1000
     cells_per_location: float = 30
     detection_alpha: float = 20
+    batch_size: int | None = None
 
 
 QUICK = Settings(reference_epochs=60, epochs=450, learning_rate=0.04, posterior_samples=50)
 
 
-def _fit(run: Run, model: Any, name: str, epochs: int, settings: Settings, batch_size: int) -> AnnData:
+def _fit(run: Run, model: Any, name: str, epochs: int, settings: Settings, **options: Any) -> AnnData:
     """Train, save, plot the loss, and return the model's data with the posterior added."""
     where = {"accelerator": run.device.type, "device": [run.device.index] if run.device.index else "auto"}
     try:
-        model.train(max_epochs=epochs, lr=settings.learning_rate, log_every_n_steps=1, **where)
+        model.train(max_epochs=epochs, lr=settings.learning_rate, log_every_n_steps=1, **where, **options)
     except (FloatingPointError, KeyboardInterrupt, SystemExit):
         model.save(run.out / f"{name}_model_stopped", overwrite=True)
         print(f"The model as far as it got is in {run.out / f'{name}_model_stopped'}")
@@ -43,7 +45,7 @@ def _fit(run: Run, model: Any, name: str, epochs: int, settings: Settings, batch
     model.save(run.out / f"{name}_model", overwrite=True)
     with run.figures(f"{name}_loss"):
         model.plot_history(epochs // 30)
-    sampling = {"num_samples": settings.posterior_samples, "batch_size": batch_size, **where}
+    sampling = {"num_samples": settings.posterior_samples, **where}
     return model.export_posterior(model.adata, sample_kwargs=sampling)
 
 
@@ -73,7 +75,7 @@ def estimate_signatures(run: Run, reference: AnnData, columns: Columns, settings
 
 
 def map_cell_types(
-    run: Run, spatial: AnnData, signatures: pd.DataFrame, columns: Columns, settings: Settings
+    run: Run, spatial: AnnData, signatures: pd.DataFrame, columns: Columns, settings: Settings, checkpoint: Path | None
 ) -> Cell2locationMPS:
     Cell2locationMPS.setup_anndata(spatial, batch_key=columns.sample)
     model = Cell2locationMPS(
@@ -82,7 +84,9 @@ def map_cell_types(
         N_cells_per_location=settings.cells_per_location,
         detection_alpha=settings.detection_alpha,
     )
-    spatial = _fit(run, model, "mapping", settings.epochs, settings, batch_size=spatial.n_obs)
+    spatial = _fit(
+        run, model, "mapping", settings.epochs, settings, batch_size=settings.batch_size, checkpoint_dir=checkpoint
+    )
     # The 5% quantile is the abundance that the model is confident of.
     for cell_type, abundance in _abundance(model, "q05").items():
         spatial.obs[f"{cell_type}_abundance" if cell_type in spatial.obs else cell_type] = abundance
@@ -128,7 +132,7 @@ def _metrics(model: Cell2locationMPS) -> dict[str, Any]:
     return metrics
 
 
-def main(run: Run, inputs: Inputs, settings: Settings) -> None:
+def main(run: Run, inputs: Inputs, settings: Settings, checkpoint: Path | None = None) -> None:
     spatial, reference, columns = inputs
     scvi.settings.seed = run.seed
     with warnings.catch_warnings():
@@ -140,7 +144,7 @@ def main(run: Run, inputs: Inputs, settings: Settings) -> None:
         with run.step("Estimate the signatures"):
             signatures = estimate_signatures(run, reference, columns, settings)
         with run.step("Map the cell types"):
-            model = map_cell_types(run, spatial, signatures, columns, settings)
+            model = map_cell_types(run, spatial, signatures, columns, settings, checkpoint)
         with run.step("Plot"):
             plot_slides(run, model, columns)
     run.finish(["cell2location", "scvi-tools", "pyro-ppl"], settings=settings._asdict(), **_metrics(model))

@@ -20,7 +20,7 @@ COUNTS_PER_LAUNCH, _COUNTS_PER_UPLOAD = 2**27, 2**22
 
 
 class Counts:
-    """The whole numbers in ``matrix``, which is dense or has scipy's ``toarray``, and may be on disk.
+    """The whole numbers in ``matrix``, which is dense or one of scipy's CSR matrices, and may be on disk.
 
     Unless they are ``resident``, the rows of each minibatch are uploaded when it needs them.
     """
@@ -37,14 +37,21 @@ class Counts:
     def _upload(self, rows: np.ndarray) -> Tensor:
         dtype, columns = np.uint32 if self.wide else np.uint16, -(-self.genes // TILE) * TILE
         words = torch.empty(len(rows), columns if self.wide else columns // 2, dtype=torch.int32, device=self._device)
-        for piece in slices(len(rows), _COUNTS_PER_UPLOAD // columns):
+        packed = np.zeros((min(len(rows), max(1, _COUNTS_PER_UPLOAD // columns)), columns), dtype)
+        for piece in slices(len(rows), len(packed)):
             # A file is read in rising order, and fastest by a slice.
             wanted, order = np.unique(rows[piece], return_inverse=True)
             first, stop = int(wanted[0]), int(wanted[-1]) + 1
             values = self._matrix[slice(first, stop) if stop - first == len(wanted) else wanted]
-            packed = np.zeros((len(wanted), columns), dtype)
-            packed[:, : self.genes] = values.toarray() if hasattr(values, "toarray") else values
-            words[piece] = torch.from_numpy(packed[order].view(np.int32))
+            block = packed[: len(wanted)]
+            if hasattr(values, "tocsr"):
+                values = values.tocsr()
+                parts = values.data.astype(block.dtype), values.indices, values.indptr
+                type(values)(parts, shape=block.shape).toarray(out=block)
+            else:
+                block[:, : self.genes] = values
+            in_order = block if np.array_equal(wanted, rows[piece]) else block[order]
+            words[piece] = torch.from_numpy(in_order.view(np.int32))
         return words
 
     def words(self, minibatch: Minibatch) -> Tensor:

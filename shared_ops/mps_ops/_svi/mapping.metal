@@ -16,6 +16,17 @@ inline Layout read_layout(device const uint* at) {
   return {at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9], at[10], at[11], at[12], at[13]};
 }
 
+// Lanes 0, 1 and 2 get the sums of x, y and z over the SIMD group, in six shuffles instead of fifteen.
+inline float sum_by_lane(float3 v, uint lane) {
+  const bool odd = (lane & 1) != 0, upper = (lane & 2) != 0;
+  const float pair = (odd ? v.y : v.x) + simd_shuffle_xor(odd ? v.x : v.y, 1);
+  const float third = v.z + simd_shuffle_xor(v.z, 1);
+  float sum = (upper ? third : pair) + simd_shuffle_xor(upper ? pair : third, 2);
+#pragma unroll
+  for (ushort distance = 4; distance < 32; distance *= 2) sum += simd_shuffle_xor(sum, distance);
+  return sum;
+}
+
 // A group takes kSpots slots of one batch, and `span` genes. A thread keeps one spot's abundances and their
 // gradient in registers, so each count is read once and no mean is stored. `by_gene` gets three rows per group
 // of slots: the gradients of log(m), of the background and of the dispersion.
@@ -27,16 +38,19 @@ kernel void mapping_likelihood(
   threadgroup float4 profiles[kTile * kQuads];
   threadgroup float4 dispersions[kTile];
   threadgroup float2 levels[kTile];
-  // The odd row length keeps the threads of a SIMD group on different banks.
+  // An odd row length keeps the threads of a SIMD group on different banks.
   threadgroup uint staged[kSpots][kWords + 1];
-  threadgroup float sums[kSpots / 32][3][kTile];
+  threadgroup float sums[kSpots / 32][3][kTile + 1];
 
   const Layout at = read_layout(layout);
   const uint group = uint(first_group) + position.x, first_slot = group * kSpots, lane = id % 32;
   const uint batch_start = uint(batches[slots[first_slot]]) * at.genes;
   const ulong words_per_row = (at.genes + kTile - 1) / kTile * kWords;
   const int spot = slots[first_slot + id];
-  const bool used = spot >= 0, any_used = simd_any(used);
+  const bool used = spot >= 0;
+  // Spare slots come last, and a SIMD group that has nothing else only helps to load.
+  uint busy = 32;
+  while (busy < kSpots && slots[first_slot + busy] >= 0) busy += 32;
 
   float4 w[kQuads], by_w[kQuads];
 #pragma unroll
@@ -70,9 +84,7 @@ kernel void mapping_likelihood(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    // Lane j keeps the sums of the tile's gene j.
-    float3 kept = float3(0.0f);
-    for (uint j = 0; any_used && j < length; ++j) {
+    for (uint j = 0; j < length && id < busy; ++j) {
       float4 products = float4(0.0f);
 #pragma unroll
       for (uint q = 0; q < kQuads; ++q) {
@@ -91,15 +103,14 @@ kernel void mapping_likelihood(
         by_w[q] += profile * by_product;
       }
       totals += float2(term.y, term.x);
-      const float3 column = simd_sums(used ? float3(by_base * signal, by_base * gene.y, term.z) : float3(0.0f));
-      if (lane == j) kept = column;
+      const float sum = sum_by_lane(used ? float3(by_base * signal, by_base * gene.y, term.z) : float3(0.0f), lane);
+      if (lane < 3) sums[id / 32][lane][j] = sum;
     }
-    for (int k = 0; k < 3; ++k) sums[id / 32][k][lane] = kept[k];
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     if (id < 3 * kTile && lane < length) {
       float sum = 0.0f;
-      for (uint i = 0; i < kSpots / 32; ++i) sum += sums[i][id / 32][lane];
+      for (uint i = 0; i < busy / 32; ++i) sum += sums[i][id / 32][lane];
       by_gene[(ulong(group) * 3 + id / 32) * at.genes + start + lane] = sum;
     }
   }

@@ -18,7 +18,7 @@ from .model import TERMS, CountModel, Draw, Gamma, GenePriors, Numbers, Site, Te
 MOST_TYPES = 104
 _SPOTS = 128
 # Enough groups to fill a large GPU, few enough genes in one for a float32 sum, and the spots in a short launch.
-_GROUPS_PER_LAUNCH, _LONGEST_SPAN, _SPOTS_PER_LAUNCH = 1024, 2048, 2**18
+_GROUPS_PER_LAUNCH, _LONGEST_SPAN, _SPOTS_PER_LAUNCH = 768, 2048, 2**18
 _CELLS, _ZONES, _LOADINGS = "n_s_cells_per_location", "b_s_groups_per_location", "z_sr_groups_factors"
 
 

@@ -55,7 +55,7 @@ def summarise(
             joint = ["m_g", "w_sf"]
             results["u_sf_mRNA_factors"] = parameters.new_empty(4, model.spots, model.types)
             # For each draw of the genes' sensitivities, the total expression of one cell of each type.
-            totals = parameters.new_zeros(model.types, draws)
+            signatures, totals = model.signatures, parameters.new_zeros(model.types, draws)
 
     for name in dict.fromkeys([*joint, *(name for name in names if name in model.sites)]):
         rows, columns = model.sites[name].shape
@@ -65,7 +65,7 @@ def summarise(
             if name in results:
                 results[name].view(4, -1)[:, block] = _describe(values)
             if joint and name == "m_g":
-                totals += matmul(model.signatures[:, block].contiguous(), values)
+                totals += matmul(signatures[:, block].contiguous(), values)
             elif joint and name == "w_sf":
                 expression = values.view(-1, columns, draws).mul_(totals).view(-1, draws)
                 results["u_sf_mRNA_factors"].view(4, -1)[:, block] = _describe(expression)
