@@ -7,10 +7,13 @@ from collections.abc import Callable
 
 import torch
 
+from mps_ports._device import gpu_name
+
+MISSED = "MISSED"
+
 
 def hardware(device: torch.device) -> str:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} on {platform.platform()}"
-    return f"{name}, torch {torch.__version__}"
+    return f"{gpu_name(device) or device.type} on {platform.platform()}, torch {torch.__version__}"
 
 
 def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 20, rounds: int = 7) -> float:
@@ -43,5 +46,5 @@ def kernel_milliseconds(work: Callable[[], object], calls: int = 5) -> float:
 
 
 def verdict(label: str, value: float, target: float) -> bool:
-    print(f"{label}: {value:.4g} (target {target:g}) {'met' if value >= target else 'MISSED'}")
+    print(f"{label}: {value:.4g} (target {target:g}) {'met' if value >= target else MISSED}")
     return value >= target

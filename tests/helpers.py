@@ -1,18 +1,38 @@
 import importlib
+import os
 import pkgutil
 import subprocess
 import sys
 
+import pytest
+import torch
+
 import mps_ops
 from mps_ops._runtime.launcher import Library
+from mps_ports._patching import PORTS, is_installed
 
 HEADER = "#include <metal_stdlib>\nusing namespace metal;\n"
+
+
+def needs(port):
+    return pytest.mark.skipif(not is_installed(port), reason=f"needs the {port} extra")
+
+
+EACH_PORT = [pytest.param(port, marks=needs(port)) for port in PORTS]
 
 
 def relative_error(actual, expected, floor=0.0):
     """The error's norm over the expected norm, or over ``floor`` if that is larger."""
     expected = expected.detach().cpu().double()
     return float((actual.detach().cpu().double() - expected).norm() / expected.norm().clamp(min=floor))
+
+
+def with_gradients(function, *tensors, device="cpu"):
+    """The result and its gradients for a fixed random weighting of whole numbers, on the CPU."""
+    leaves = [tensor.detach().to(device).requires_grad_() for tensor in tensors]
+    out = function(*leaves)
+    weights = torch.randint(1, 9, out.shape, generator=torch.Generator().manual_seed(0)).to(out.dtype)
+    return [tensor.detach().cpu() for tensor in (out, *torch.autograd.grad(out, leaves, weights.to(device)))]
 
 
 def shipped_libraries():
@@ -27,4 +47,6 @@ def shipped_libraries():
 
 
 def python(*arguments, **options):
+    # Compiling umap, which cell2location imports and no test runs, would take many seconds.
+    options.setdefault("env", os.environ | {"NUMBA_DISABLE_JIT": "1"})
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)

@@ -1,5 +1,6 @@
 """What ``patch("yolox")`` changes."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._changes import Change, Rebind, Replace
+from .._extras import exists
 from ._head import may_be_head, overrides
 from ._postprocess import postprocess
 
@@ -51,6 +53,8 @@ class _Heads:
 
 def table() -> list[Change]:
     changes: list[Change] = [_Heads()]
-    if importlib.util.find_spec("yolox") and importlib.util.find_spec("yolox.utils"):
-        changes.append(Rebind(importlib.import_module("yolox.utils").postprocess, postprocess))
+    if exists("yolox") and importlib.util.find_spec("yolox.utils"):
+        stock = importlib.import_module("yolox.utils").postprocess
+        # An object of its own, or unpatching would also take ours from those who imported it in the meantime.
+        changes.append(Rebind(stock, functools.update_wrapper(functools.partial(postprocess), postprocess)))
     return changes
