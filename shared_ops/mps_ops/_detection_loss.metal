@@ -1,4 +1,4 @@
-// YOLOX's four losses and their gradients, given each anchor's label. Needs special.metal.
+// YOLOX's four losses and their gradients, given each anchor's label. Needs _special.metal.
 //
 // Rows are laid out as in _simota.metal. `raw` holds each box before decoding, and is read only if `l1` is set.
 

@@ -12,7 +12,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._simota import CENTRE, Rule, example, shared_length, simota
 
-_LIBRARY = Library.from_files("special.metal", "_detection_loss.metal")
+_LIBRARY = Library.from_files("_special.metal", "_detection_loss.metal")
 _TINY = 1e-16
 
 

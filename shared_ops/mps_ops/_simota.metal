@@ -1,4 +1,4 @@
-// SimOTA: which label, if any, each anchor learns from. Needs special.metal.
+// SimOTA: which label, if any, each anchor learns from. Needs _special.metal.
 //
 // A row of `outputs` is (x, y, width, height, objectness, classes...), one of `labels` is (class, x, y, width, height)
 // and one of `grid` is (column, row, stride). No matrix of labels by anchors is stored: costs are computed as needed.

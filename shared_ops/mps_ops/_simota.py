@@ -14,7 +14,7 @@ from torch import Tensor
 from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 
-_LIBRARY = Library.from_files("special.metal", "_simota.metal")
+_LIBRARY = Library.from_files("_special.metal", "_simota.metal")
 _MOST = 10
 # Pairs of a label and an anchor at a time: a launch that is short on an M1, and temporaries of 16 MB.
 _KERNEL_PAIRS, _PLAIN_PAIRS = 2**26, 2**22

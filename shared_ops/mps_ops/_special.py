@@ -1,4 +1,4 @@
-"""The functions of special.metal, in plain torch for float32.
+"""The functions of _special.metal, in plain torch for float32.
 
 They avoid ``log1p``, which older releases compute on ``mps`` as ``log(1 + x)``.
 """

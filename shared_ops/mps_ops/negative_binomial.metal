@@ -1,4 +1,4 @@
-// The negative binomial log-probability of count x, for mean m and dispersion a. Needs special.metal.
+// The negative binomial log-probability of count x, for mean m and dispersion a. Needs _special.metal.
 //
 // The textbook formula subtracts terms a million times larger than its result. With n = a + x, s = a + m,
 // d = (x - m) / s, L(t) = log(1 + t) - t and E = stirling_error, it equals, for x > 0,

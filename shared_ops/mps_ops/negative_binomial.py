@@ -12,7 +12,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._special import log1p_minus, stirling_error, stirling_error_slope
 
-_LIBRARY = Library.from_files("special.metal", "negative_binomial.metal")
+_LIBRARY = Library.from_files("_special.metal", "negative_binomial.metal")
 _ROWS_PER_THREAD = 32
 # Elements at a time: a launch that is short on an M1, temporaries of 16 MB, and the CPU's cache.
 _KERNEL_BLOCK, _PLAIN_BLOCK, _CPU_BLOCK = 2**27, 2**22, 2**17

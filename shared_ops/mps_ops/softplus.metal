@@ -1,4 +1,4 @@
-// Needs special.metal.
+// Needs _special.metal.
 
 kernel void softplus_forward(device const float* x, device float* out, constant long& count,
                              uint id [[thread_position_in_grid]]) {

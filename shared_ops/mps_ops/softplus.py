@@ -10,7 +10,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._special import log1p_minus
 
-_LIBRARY = Library.from_files("special.metal", "softplus.metal")
+_LIBRARY = Library.from_files("_special.metal", "softplus.metal")
 _KERNEL_BLOCK, _PLAIN_BLOCK = 2**27, 2**22
 
 

@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from mps_recipes.lymph_node import data, tissue
 
@@ -63,6 +64,15 @@ def test_quick_recovers_the_true_abundances(recipe, mps, capsys):
     shares = [table.div(table.sum(axis=1), axis=0) for table in (found, truth)]
     # The run is off by 0.056. Knowing only the tissue's average composition is off by 0.12.
     assert (shares[0] - shares[1]).abs().mean(axis=None) < 0.07 < (shares[1].mean() - shares[1]).abs().mean(axis=None)
+
+
+def test_a_checkpoint_is_resumed_and_a_batch_size_is_used(recipe, caplog):
+    for epochs in (2, 3):
+        options = ("--epochs", epochs, "--reference-epochs", 2, "--batch-size", 200, "--checkpoint", "saved")
+        assert recipe("lymph-node", "--quick", "--device", "cpu", *options) is None
+    assert "Resuming after epoch 2" in caplog.text
+    state = torch.load("saved/model.pt", weights_only=False)["attr_dict"]["checkpoint_"]
+    assert {int(moments["state"][0]["step"]) for moments in state["moments"].values()} == {6}
 
 
 def test_real_data(recipe, real_data):

@@ -130,18 +130,22 @@ def test_a_change_in_upstreams_code(build, goes_through_pyro, monkeypatch, cls, 
     goes_through_pyro(build(cls), reason)
 
 
-def test_two_processes_train_through_pyro(adata, tmp_path):
+def test_two_processes_train_through_pyro_as_they_do_upstream(adata, tmp_path):
     adata.write_h5ad(tmp_path / "cells.h5ad")
     (tmp_path / "script.py").write_text("""
-import anndata
+import anndata, scvi, torch
 from mps_ports.scvi import RegressionModelMPS
-adata = anndata.read_h5ad("cells.h5ad")
-RegressionModelMPS.setup_anndata(adata, labels_key="label")
-model = RegressionModelMPS(adata)
-model.train(3, 10, accelerator="cpu", device=2, strategy="ddp_find_unused_parameters_true")
-if model.trainer.is_global_zero:
-    print("processes", model.trainer.world_size, "epochs", len(model.history["elbo_train"].dropna()))
+from cell2location.models import RegressionModel
+adata, results = anndata.read_h5ad("cells.h5ad"), []
+for cls in (RegressionModel, RegressionModelMPS):
+    scvi.settings.seed = 0
+    cls.setup_anndata(adata, labels_key="label")
+    model = cls(adata)
+    model.train(3, 10, accelerator="cpu", device=2, strategy="ddp")
+    results.append([parameter.detach() for parameter in model.module.parameters()])
+torch.testing.assert_close(*results, rtol=0, atol=1e-4)
+print("rank", model.trainer.global_rank, "took", model.trainer.global_step, "steps")
 """)
     result = python("script.py", cwd=tmp_path, timeout=600)
-    assert "processes 2 epochs 3" in result.stdout, result.stderr
+    assert "rank 0 took 9 steps" in result.stdout, result.stderr
     assert "because it is distributed" in result.stderr

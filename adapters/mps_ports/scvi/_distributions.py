@@ -22,10 +22,11 @@ class Gamma(dist.Gamma):
         shape, rate = self.concentration, self.rate
         return shape.xlogy(rate) + (shape - 1).xlogy(value) - rate * value - mps_ops.lgamma(shape)
 
-    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+    def rsample(self, sample_shape: tuple[int, ...] = (), **generator: Any) -> Tensor:
+        """torch passes a ``generator`` from 2.15 on."""
         if not self.rate.is_mps or (self.concentration.requires_grad and torch.is_grad_enabled()):
-            return super().rsample(sample_shape)
-        draws = mps_ops.sample_gamma(self.concentration.expand(self._extended_shape(sample_shape)))
+            return super().rsample(sample_shape, **generator)
+        draws = mps_ops.sample_gamma(self.concentration.expand(self._extended_shape(sample_shape)), **generator)
         return (draws / self.rate).clamp(min=torch.finfo(draws.dtype).tiny)
 
 

@@ -139,6 +139,9 @@ def _loading(bound: Any) -> Any:
     @functools.wraps(upstream)
     def load(cls: Any, *args: Any, **kwargs: Any) -> Any:
         options = with_accelerator(_named(upstream, cls, args, kwargs))
+        if "allowed_classes_names_list" in inspect.signature(upstream).parameters:
+            # scvi-tools 1.4.1 fails on its own default.
+            options["allowed_classes_names_list"] = options.get("allowed_classes_names_list") or []
         # scvi-tools loads a file only into a class with the name under which it was saved.
         namesake = type(cls)(bound.__self__.__name__, (_WhileLoading, cls), {})
         _share_setups(namesake, cls)

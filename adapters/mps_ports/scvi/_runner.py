@@ -94,7 +94,10 @@ class _Runner(TrainRunner):
 
     def _fuse(self) -> None:
         model, plan, splitter, trainer = self.model, self.training_plan, self.data_splitter, self.trainer
-        require(isinstance(trainer.strategy, SingleDeviceStrategy), "it is distributed")
+        require(
+            isinstance(trainer.strategy, SingleDeviceStrategy),
+            "it is distributed (as upstream, each process keeps its own parameters)",
+        )
         require(trainer.precision == "32-true", f"its precision is {trainer.precision}")
         _check_plan(plan)
         require(plan.module is model.module, "its training plan has another module")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._options import Device, Out, Quick, Seed
+from .._options import Device, Out, Quick, Seed, with_given
 
 
 def _positive(value: float | None) -> float | None:
@@ -32,8 +32,9 @@ def lymph_node(
     ] = None,
     cells_per_location: Annotated[float, Option(callback=_positive, help="The expected cells in a spot.")] = 30,
     detection_alpha: Annotated[
-        float, Option(callback=_positive, help="Use 200 if detection varies little within a slide.")
-    ] = 20,
+        float | None,
+        Option(callback=_positive, help="Use 200 if detection varies little within a slide.", show_default="20"),
+    ] = None,
     reference_epochs: Annotated[int | None, Option(min=1, help="For the signatures.", show_default="250")] = None,
     epochs: Annotated[int | None, Option(min=1, help="For the mapping.", show_default="30000")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Locations in a step.", show_default="all")] = None,
@@ -49,12 +50,15 @@ def lymph_node(
 
     run = Run("lymph-node", quick=quick, device=device, out=out, seed=seed)
     columns = data.Columns(labels_key, batch_key, covariate or [], sample_key)
-    settings = tutorial.QUICK if quick else tutorial.Settings()
-    settings = settings._replace(
+    defaults = tutorial.QUICK if quick else tutorial.Settings()
+    if quick and spatial is None:
+        defaults = defaults._replace(detection_alpha=200)  # detection varies little in the generated tissue
+    settings = with_given(
+        defaults,
         cells_per_location=cells_per_location,
         detection_alpha=detection_alpha,
-        reference_epochs=reference_epochs or settings.reference_epochs,
-        epochs=epochs or settings.epochs,
+        reference_epochs=reference_epochs,
+        epochs=epochs,
         batch_size=batch_size,
     )
     with run.step("Read the data"):

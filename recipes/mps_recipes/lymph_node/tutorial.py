@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     batch_size: int | None = None
 
 
-QUICK = Settings(reference_epochs=60, epochs=450, learning_rate=0.04, posterior_samples=50)
+QUICK = Settings(reference_epochs=60, epochs=300, learning_rate=0.04)
 
 
 def _fit(run: Run, model: Any, name: str, epochs: int, settings: Settings, **options: Any) -> AnnData:

@@ -1,4 +1,4 @@
-// One count's term of the likelihood, by the formulas of negative_binomial.metal. Needs special.metal.
+// One count's term of the likelihood, by the formulas of negative_binomial.metal. Needs _special.metal.
 
 // What depends on the dispersion alone: itself, its inverse, and its Stirling error with that error's slope.
 inline float4 dispersion_terms(float inverse_root) {

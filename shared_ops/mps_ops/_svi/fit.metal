@@ -1,4 +1,4 @@
-// The parts of a step that both models share. Needs special.metal and gamma_term.metal.
+// The parts of a step that both models share. Needs _special.metal and gamma_term.metal.
 //
 // `parameters` holds all locations and then all unconstrained scales. A draw is exp(location + scale * noise).
 

@@ -1,4 +1,4 @@
-// The gamma density and the sums that the priors' kernels share. Needs special.metal.
+// The gamma density and the sums that the priors' kernels share. Needs _special.metal.
 
 // The log-density of log(v), for v from a gamma distribution, and its derivatives in log(v) and in the logarithm
 // of the concentration. That in the logarithm of the mean is -by_value.

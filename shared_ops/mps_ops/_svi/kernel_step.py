@@ -10,7 +10,7 @@ from .minibatches import Minibatch
 from .model import CountModel, Draw
 from .state import State
 
-_LIBRARY = Library.from_files("special.metal", "_svi/gamma_term.metal", "_svi/fit.metal")
+_LIBRARY = Library.from_files("_special.metal", "_svi/gamma_term.metal", "_svi/fit.metal")
 _PIECE = 256
 
 

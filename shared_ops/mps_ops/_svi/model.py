@@ -16,7 +16,7 @@ from .minibatches import Minibatch
 Numbers = float | np.ndarray
 Values = dict[str, Tensor]
 # The Metal files that each model's own needs.
-TERMS = ("special.metal", "_svi/count_term.metal", "_svi/gamma_term.metal")
+TERMS = ("_special.metal", "_svi/count_term.metal", "_svi/gamma_term.metal")
 
 
 class Gamma(NamedTuple):
