@@ -47,6 +47,9 @@ def _by_rows(counts: Any) -> Any:
 
 
 class _Runner(TrainRunner):
+    training_plan: Any
+    data_splitter: Any
+
     def __init__(
         self, guard: DivergenceGuard, checkpoints: Checkpoints | None, fused: bool, model: Any, **options: Any
     ) -> None:
@@ -91,7 +94,10 @@ class _Runner(TrainRunner):
 
     def _fuse(self) -> None:
         model, plan, splitter, trainer = self.model, self.training_plan, self.data_splitter, self.trainer
-        require(isinstance(trainer.strategy, SingleDeviceStrategy), "it is distributed")
+        require(
+            isinstance(trainer.strategy, SingleDeviceStrategy),
+            "it is distributed (as upstream, each process keeps its own parameters)",
+        )
         require(trainer.precision == "32-true", f"its precision is {trainer.precision}")
         _check_plan(plan)
         require(plan.module is model.module, "its training plan has another module")
