@@ -96,9 +96,10 @@ def training(folder: str) -> list[bool]:
     print(f"\n{'ms for a training step':46}{'stock':>10}{'port':>10}")
     ratios = {}
     for name, options in MASKINGS.items():
-        rounds = [[trained(kind, folder, 40, **options)[1] for kind in (CAREamist, CAREamistMPS)] for _ in range(3)]
+        rounds = [[trained(kind, folder, 40, **options)[1] for kind in (CAREamist, CAREamistMPS)] for _ in range(5)]
         stock, ported = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{name:46}{stock:10.2f}{ported:10.2f}")
+        spread = " and ".join(f"{min(times):.1f} to {max(times):.1f}" for times in zip(*rounds, strict=True))
+        print(f"{name:46}{stock:10.2f}{ported:10.2f}   rounds from {spread}")
         ratios[name] = stock / ported
     return [verdict("Times faster, the tutorial's step", ratios["N2V"], 1.3)]
 

@@ -19,7 +19,8 @@ Triple = tuple[int, ...]
 
 _LIBRARY = Library.from_files("voxels.metal", "_conv3d.metal")
 # From this batch on, mps gets a weight's gradient wrong: https://github.com/pytorch/pytorch/issues/96225
-_UNSAFE_BATCH = 65_536
+# Some releases also refuse longer sides.
+_UNSAFE_LENGTH = 65_536
 # Without gradients, a stack of more elements than this is made and used in pieces.
 _LARGE = 2**22
 
@@ -93,7 +94,7 @@ def _torch(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, paddi
 
 def as_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> Tensor:
     taps, flat = weight.shape[2], weight.flatten(1, 2).contiguous()
-    if weight.shape[2:] == stride == (1, 1, 1) and not any(padding):
+    if weight.shape[2:] == stride == (1, 1, 1) and not any(padding) and x.shape[2] * x.shape[3] < _UNSAFE_LENGTH:
         return functional.conv2d(x.flatten(2, 3), flat, bias, groups=groups).unflatten(2, x.shape[2:4])
     planes = (x.shape[2] + 2 * padding[0] - taps) // stride[0] + 1
     stack = _Stack.apply if _GATE.is_open(x.device) else _plain
@@ -128,6 +129,6 @@ def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, paddi
     x, way = x.contiguous(), "torch"
     (batch, channels, depth, _, _), (outputs, inputs, taps, *window) = x.shape, weight.shape
     sound = channels == inputs * groups and depth + 2 * padding[0] >= taps > 2 * padding[0]
-    if sound and batch * depth < _UNSAFE_BATCH and 0 < x.numel() * taps <= MOST_ELEMENTS:
+    if sound and batch * depth < _UNSAFE_LENGTH and 0 < x.numel() * taps <= MOST_ELEMENTS:
         way = _CHOICE.pick(x, weight, bias, options=options, growth=outputs / channels, least=max(taps, *window))
     return _CHOICE.ways[way](x, weight, bias, *options)

@@ -5,17 +5,25 @@ import pytest
 import torch
 
 from careamics import CAREamist
+from mps_ops._runtime.choice import torch_has
 from mps_ports.careamics import CAREamistMPS
 from stacks import configuration, image, train
 
 DIRECTIONS = pytest.mark.parametrize(("writer", "reader"), [(CAREamistMPS, CAREamist), (CAREamist, CAREamistMPS)])
-HAS_BMZ = "NotImplementedError(" not in inspect.getsource(CAREamist.export_to_bmz)
+needs_bmz = pytest.mark.skipif(
+    "NotImplementedError(" in inspect.getsource(CAREamist.export_to_bmz), reason="this careamics has no export"
+)
 
 
 @pytest.fixture(autouse=True)
-def _where_stock_runs(pytestconfig, request):
-    if pytestconfig.getoption("--mps-torch") in ("2.7", "2.8"):
+def _where_stock_runs(mps, request):
+    if not torch_has(mps, "max_pool3d_with_indices"):
         request.getfixturevalue("simulate")("2.9")
+
+
+def export(careamist, folder):
+    careamist.export_to_bmz(folder / "model.zip", "Denoiser", image(8, 16, 16), [{"name": "A test"}], "N2V", "Waves")
+    return folder / "model.zip"
 
 
 def assert_same_predictions(first, second):
@@ -37,13 +45,14 @@ def test_checkpoints_load_predict_and_resume(make, ours, writer, reader, algorit
     assert {float(state["step"]) for state in optimizer.state.values()} == {4}
 
 
-@pytest.mark.skipif(not HAS_BMZ, reason="this release of careamics has no BioImage.IO export")
+@needs_bmz
 @DIRECTIONS
-def test_bioimageio_exports(make, request, tmp_path, writer, reader):
+def test_bioimageio_exports(make, tmp_path, writer, reader):
     written = train(make(configuration(), writer))
-    if writer is CAREamistMPS and not torch.backends.mps.is_built() and torch.backends.mps.is_available():
-        request.getfixturevalue("simulate")("2.7")
-    written.export_to_bmz(tmp_path / "model.zip", "Denoiser", image(8, 16, 16), [{"name": "A test"}], "N2V", "Waves")
-    if not torch.backends.mps.is_built() and torch.backends.mps.is_available():
-        request.getfixturevalue("simulate")("2.9")
-    assert_same_predictions(written, make(kind=reader, bmz_path=tmp_path / "model.zip"))
+    assert_same_predictions(written, make(kind=reader, bmz_path=export(written, tmp_path)))
+
+
+@needs_bmz
+def test_the_export_passes_its_own_test_on_torch_2_7(make, simulate, tmp_path):
+    simulate("2.7")
+    assert export(train(make(configuration())), tmp_path).exists()

@@ -204,7 +204,7 @@ def test_from_disk_to_disk(ready, monkeypatch, tmp_path, kind):
         tifffile.imwrite(source := tmp_path / "in.tiff", x, photometric="minisblack")
     else:
         source = str(zarr.create_group(tmp_path / "in.zarr").create_array("x", data=x, chunks=(2, 16, 16)).store_path)
-    careamist.predict_to_disk(source, data_type=kind, in_memory=False, prediction_dir=tmp_path / "out")
+    careamist.predict_to_disk(source, data_type=kind, write_type=kind, in_memory=False, prediction_dir=tmp_path / "out")
     (path,) = (tmp_path / "out").iterdir()
     assert len(tiles_of(careamist)) > 1
-    assert_untiled(tifffile.imread(path) if kind == "tiff" else zarr.open(path)["x"][:], expected(x))
+    assert_untiled(tifffile.imread(path).squeeze() if kind == "tiff" else zarr.open(path)["x"][:], expected(x))

@@ -75,7 +75,7 @@ def test_training_follows_stock_on_the_cpu_step_by_step(make, ours, algorithm, a
     train(stock_on_cpu(make, configuration(algorithm, axes, "cpu", steps=3), callbacks=[stock]))
     careamist = train(make(configuration(algorithm, axes, steps=3), callbacks=[ported]))
     assert careamist.trainer.strategy.root_device.type != "cpu"
-    torch.testing.assert_close(torch.stack(ported.losses).cpu(), torch.stack(stock.losses), rtol=5e-4, atol=0)
+    torch.testing.assert_close(torch.stack(ported.losses).cpu(), torch.stack(stock.losses), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -89,7 +89,7 @@ def test_everything_trains_and_predicts_without_the_cpu_under_every_release(make
             careamist = train(make(config), image(*(8, 16, 16)[-len(axes) :]))
             (result,), _ = careamist.predict(image(*(3, 9, 10)[-len(axes) :]))
         assert np.isfinite(result).all()
-        assert counts["launch"]["aten::convolution"] or counts["launch"]["convolution"]
+        assert counts["launch"]["aten::convolution"]
         assert not counts["via_cpu"]
 
 
@@ -115,12 +115,21 @@ def test_the_logged_losses_and_rates_are_stocks(make, halve_at):
 
     logs = []
     for build, accelerator in ((functools.partial(stock_on_cpu, make), "cpu"), (make, "auto")):
-        config = configuration("n2v", "YX", accelerator, steps=4, num_epochs=2, trainer={"log_every_n_steps": 3})
+        config = configuration(
+            "n2v",
+            "YX",
+            accelerator,
+            steps=4,
+            num_epochs=2,
+            optimizer="SGD",
+            optimizer_params={"lr": 1e-3},
+            trainer={"log_every_n_steps": 3},
+        )
         (path,) = train(build(config, callbacks=[Halve()])).work_dir.rglob("metrics.csv")
         logs.append(np.genfromtxt(path, delimiter=",", names=True))
     assert logs[0].dtype.names == logs[1].dtype.names
     for name in ("learning_rate", "train_loss_step", "train_loss_epoch", "val_loss"):
-        np.testing.assert_allclose(logs[1][name], logs[0][name], rtol=1e-6 if name == "learning_rate" else 2e-3)
+        np.testing.assert_allclose(logs[1][name], logs[0][name], rtol=1e-5)
 
 
 def test_the_next_batch_loads_during_the_backward_pass_and_its_error_is_raised(make, monkeypatch):

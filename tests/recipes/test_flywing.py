@@ -65,7 +65,7 @@ def test_a_real_stack_gains_4_db_and_lands_within_stocks_spread(recipe, real_dat
     seed, path = np.argsort(stock)[1], write("cells.tif", noisy, "ZYX", **IMAGEJ)
     assert recipe("flywing", "--quick", "--epochs", 2, "--stack", path, "--seed", seed, "--out", "out") is None
     ours = gain(tifffile.imread("out/denoised.tif"))
-    print(ours, stock)
+    print(f"Gains in dB: {ours:.3f}, and for stock {np.round(stock, 3)}")
     assert ours >= 4
     assert min(stock) <= ours <= max(stock)
 

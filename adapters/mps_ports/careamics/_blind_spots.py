@@ -78,10 +78,10 @@ def _hide_lines(images: np.ndarray, samples: np.ndarray, spots: np.ndarray, line
 
 
 def with_blind_spots(batch: np.ndarray, settings: Settings, rng: torch.Generator, changed_only: bool) -> np.ndarray:
-    """The batch, the masked batch and the mask, stacked. With ``changed_only``, spots that kept their value are 0."""
+    """The masked batch, the batch and the mask, stacked. With ``changed_only``, spots that kept their value are 0."""
     out = np.empty((3, *batch.shape), batch.dtype)
     out[:2], out[2] = batch, 0
-    for images, masked, mask in np.moveaxis(out, 2, 0):
+    for masked, images, mask in np.moveaxis(out, 2, 0):
         samples, corners, side = _cells(images.shape, settings.percentage)
         spots = (corners + torch.rand(corners.shape, generator=rng, device="cpu").numpy() * side).astype(int)
         inside = (spots < images.shape[1:]).all(1)

@@ -35,7 +35,7 @@ def _upstreams(upstream: Method, masker: Any, batch: Tensor, rng: torch.Generato
     twin = copy.copy(masker)
     twin.rng = rng
     masked, _, mask = upstream(twin, batch)
-    return torch.stack([batch, masked, mask.to(batch.dtype)])
+    return torch.stack([masked, batch, mask.to(batch.dtype)])
 
 
 def _find_variant(upstream: Method, masker: Any, settings: Settings, shape: torch.Size) -> bool | None:
@@ -52,7 +52,7 @@ def _find_variant(upstream: Method, masker: Any, settings: Settings, shape: torc
 
 
 def _stacked(upstream: Method, masker: Any, batch: Tensor) -> Tensor:
-    """A batch on the host, its masked version and the mask."""
+    """For a batch on the host: its masked version, itself and the mask."""
     settings, rng = Settings.of(masker), _host_generator(masker)
     fits = not (settings.median and settings.line and settings.line[1] > settings.roi)
     if fits and batch.dtype == torch.get_default_dtype() == torch.float32 and not batch.requires_grad:
@@ -68,10 +68,10 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def _mask(upstream: Method, masker: Any, batch: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _mask(upstream: Method, masker: Any, batch: Tensor, *unused: Any, **ignored: Any) -> tuple[Tensor, Tensor, Tensor]:
     owner, version, masked, mask = vars(batch).pop(_READY, (None,) * 4)
     if owner is not masker or version != _version(batch):
-        masked, mask = _stacked(upstream, masker, batch.cpu())[1:].to(batch.device).unbind()
+        masked, _, mask = _stacked(upstream, masker, batch.cpu()).to(batch.device).unbind()
     return masked, batch, mask.to(torch.uint8)
 
 
@@ -81,7 +81,7 @@ def is_ported(masker: object) -> bool:
 
 def upload_with_mask(masker: Any, batch: Tensor, device: torch.device) -> Tensor:
     """Move a batch to the device in one copy, together with the answer to the masker's next call on it."""
-    moved, masked, mask = _stacked(type(masker).__call__._upstream, masker, batch).to(device).unbind()
+    masked, moved, mask = _stacked(vars(type(masker).__call__)["_upstream"], masker, batch).to(device).unbind()
     vars(moved)[_READY] = masker, _version(moved), masked, mask
     return moved
 

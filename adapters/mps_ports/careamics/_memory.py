@@ -54,8 +54,10 @@ def _free(device: torch.device) -> int:
     available = psutil.virtual_memory().available
     if device.type != "mps":
         return available
-    used = torch.mps.current_allocated_memory()
-    return min(_capacity(device), available + torch.mps.driver_allocated_memory()) - used
+    # macOS compresses idle programs to make room, so half of the GPU's share can always be had.
+    share = _capacity(device)
+    room = min(share, max(share // 2, available + torch.mps.driver_allocated_memory()))
+    return room - torch.mps.current_allocated_memory()
 
 
 def bytes_per_voxel(unet: Any) -> int:
@@ -66,7 +68,10 @@ def most_voxels(unet: Any, device: torch.device) -> int:
     """The largest tile to predict at once: within the user's budget, or else half of the free memory."""
     geometry, width = Geometry.of(unet), unet.final_conv.in_channels
     useful = max(_USUAL_ELEMENTS // width, (2 * geometry.overlap) ** geometry.dimensions)
-    fitting = int((_users_budget() or _free(device) / 2) / bytes_per_voxel(unet))
+    cost = bytes_per_voxel(unet)
+    if device.type == "cpu" and not torch.backends.mkldnn.is_available():
+        cost += 4 * width * 3**geometry.dimensions  # a convolution then copies its input once for each weight
+    fitting = int((_users_budget() or _free(device) / 2) / cost)
     return min(fitting, useful, _MOST_ELEMENTS // width)
 
 

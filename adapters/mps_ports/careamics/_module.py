@@ -56,7 +56,8 @@ def _transfer(upstream: Method, module: Any, batch: Any, device: torch.device, d
     predicting = module._trainer is not None and module.trainer.predicting
     if predicting and predicts_in_tiles(module):
         return batch
-    masker, moved = getattr(module, "n2v_manipulate", None), []
+    masker = getattr(module, "n2v_manipulate", None)
+    moved: list[Any] = []
     for region in batch:
         if is_ported(masker) and not (predicting or moved):
             moved.append(region._replace(data=upload_with_mask(masker, region.data, device)))

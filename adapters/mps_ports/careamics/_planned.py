@@ -25,7 +25,8 @@ def _starts(box: Box) -> tuple[int, ...]:
 
 class _Tiles(TiledPatching):
     def __init__(self, geometry: Geometry, shapes: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]) -> None:
-        self.data_shapes, self.tile_specs = shapes, []
+        self.data_shapes = shapes
+        self.tile_specs: list[dict[str, Any]] = []
         for index, (shape, size) in enumerate(zip(shapes, sizes, strict=True)):
             tiles = geometry.tiles(shape[2:], size)
             self.tile_specs += [
@@ -73,7 +74,7 @@ class PlannedDataModule(CareamicsDataModule):
         unet = self.trainer.lightning_module.model
         self._geometry, self._voxels = Geometry.of(unet), _memory.most_voxels(unet, self.trainer.strategy.root_device)
         # Before 0.3, the dataset itself holds these.
-        holder = getattr(self.predict_dataset, "patch_constructor", self.predict_dataset)
+        holder: Any = getattr(self.predict_dataset, "patch_constructor", self.predict_dataset)
         shapes = holder.input_extractor.shapes
         sizes = {
             shape: self._named_size(shape) if self.tile_size else _memory.tile_size(unet, shape, self._voxels)

@@ -50,6 +50,10 @@ def _folded(unet: nn.Module) -> Any:
     return twin
 
 
+def _crop(x: Tensor, box: Box) -> Tensor:
+    return x[slice(None), slice(None), *box]
+
+
 def _mirrored(x: Tensor, geometry: Geometry) -> Tensor:
     """Extend each axis to a length that the network takes, by the image's mirror image."""
     for axis in range(2, x.dim()):
@@ -92,9 +96,9 @@ class Predictor:
         out = x.new_empty(len(x), self._unet.final_conv.out_channels, *lengths(keep), device="cpu")
         for first, tile in itertools.product(range(0, len(x), samples), tiles):
             if core := intersection(tile.core, keep):
-                group = slice(first, first + samples)
-                part = self._core(x[group, :, *tile.window], relative(core, tile.window))
-                out[group, :, *relative(core, keep)] = part.cpu()
+                group = slice(first, first + samples), slice(None)
+                part = self._core(x[*group, *tile.window], relative(core, tile.window))
+                out[*group, *relative(core, keep)] = part.cpu()
         return out
 
     def _drop_stale_cache(self, shape: torch.Size, core: tuple[int, ...]) -> None:
@@ -109,7 +113,7 @@ class Predictor:
         unet, x = self._unet, _mirrored(window.contiguous().to(self._device), self._geometry)
         decoder = unet.decoder
         if _is_watched(unet, decoder, *decoder.decoder_blocks[-1].modules(), unet.final_conv, unet.final_activation):
-            return unet(x)[..., *core].contiguous()
+            return _crop(unet(x), core).contiguous()
         low, top, *skips = unet.encoder(x)
         low = decoder.bottleneck(low)
         for position in range(0, 2 * len(skips), 2):
@@ -132,8 +136,8 @@ class Predictor:
             for side, length in zip(box, low.shape[2:], strict=True)
         )
         fine = tuple(slice(2 * side.start, 2 * side.stop) for side in coarse)
-        out = decoder.decoder_blocks[-2](low[..., *coarse].contiguous())
+        out = decoder.decoder_blocks[-2](_crop(low, coarse).contiguous())
         if not decoder.n2v2:
-            out = decoder._interleave(out, skip[..., *fine], decoder.groups)
-        out = unet.final_conv(decoder.decoder_blocks[-1](out))[..., *relative(box, fine)].contiguous()
-        return unet.final_activation(out + x[..., *box] if unet.residual else out)
+            out = decoder._interleave(out, _crop(skip, fine), decoder.groups)
+        out = _crop(unet.final_conv(decoder.decoder_blocks[-1](out)), relative(box, fine)).contiguous()
+        return unet.final_activation(out + _crop(x, box) if unet.residual else out)

@@ -134,7 +134,11 @@ def main(run: Run, stack: tiff.Stack, truth: np.ndarray | None, settings: Settin
             denoised = denoise(run, careamist, stack, settings)
     with run.figures("before_and_after"):
         plots.before_and_after(stack.voxels[0], denoised[0])
-    metrics = {"axes": stack.axes, "shape": dict(zip(tiff.AXES, denoised.shape, strict=True)), "loss": history}
+    metrics: dict[str, Any] = {
+        "axes": stack.axes,
+        "shape": dict(zip(tiff.AXES, denoised.shape, strict=True)),
+        "loss": history,
+    }
     if truth is not None:
         images = {"input": stack.voxels, "denoised": denoised}
         ratios = {name: peak_signal_noise_ratio(truth, x, data_range=np.ptp(truth)) for name, x in images.items()}
