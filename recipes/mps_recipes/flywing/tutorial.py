@@ -125,6 +125,7 @@ def main(run: Run, stack: tiff.Stack, truth: np.ndarray | None, settings: Settin
     with warnings.catch_warnings():
         # Lightning's advice on data loaders and logging, none of which a user of this recipe can act on.
         warnings.filterwarnings("ignore", module=".*lightning")
+        warnings.filterwarnings("ignore", ".*Batch normalization is used with batch size")  # the tutorial's own
         with run.step("Train"):
             careamist = train(run, stack, settings)
             history = _history(careamist)
