@@ -125,6 +125,7 @@ def main(run: Run, stack: tiff.Stack, truth: np.ndarray | None, settings: Settin
     with warnings.catch_warnings():
         # Lightning's advice on data loaders and logging, none of which a user of this recipe can act on.
         warnings.filterwarnings("ignore", module=".*lightning")
+        warnings.filterwarnings("ignore", ".*Batch normalization is used with batch size")  # the tutorial's own
         with run.step("Train"):
             careamist = train(run, stack, settings)
             history = _history(careamist)
@@ -134,7 +135,11 @@ def main(run: Run, stack: tiff.Stack, truth: np.ndarray | None, settings: Settin
             denoised = denoise(run, careamist, stack, settings)
     with run.figures("before_and_after"):
         plots.before_and_after(stack.voxels[0], denoised[0])
-    metrics = {"axes": stack.axes, "shape": dict(zip(tiff.AXES, denoised.shape, strict=True)), "loss": history}
+    metrics: dict[str, Any] = {
+        "axes": stack.axes,
+        "shape": dict(zip(tiff.AXES, denoised.shape, strict=True)),
+        "loss": history,
+    }
     if truth is not None:
         images = {"input": stack.voxels, "denoised": denoised}
         ratios = {name: peak_signal_noise_ratio(truth, x, data_range=np.ptp(truth)) for name, x in images.items()}
