@@ -90,6 +90,12 @@ def test_a_kernel_that_does_not_compile_is_a_problem(mps, monkeypatch):
     finding = next(check for check in device.checks() if check.name == "nms").run()
     assert finding.level == "problem"
     assert "undeclared" in finding.text
+    if is_installed("yolox"):
+        monkeypatch.delenv("MPS_PORTS_STRICT")
+        monkeypatch.setattr(op.GATE, "_warned", set())
+        finding = trials.trial("yolox", mps)
+        assert (finding.level, finding.figures["error"] < 1e-4) == ("problem", True)
+        assert "The kernel of nms" in finding.text
 
 
 @pytest.mark.parametrize(
@@ -221,7 +227,8 @@ def test_the_full_report(simulate, tmp_path):
     report = json.loads(result.stdout)
     assert list(report) == ["ok", "machine", "versions", "settings", "device", "kernels", "bugs", "ports"]
     assert "not a Mac" in report["device"]["mps"]["text"]
-    assert {name: entry["level"] for name, entry in report["kernels"].items()} == dict.fromkeys(GATES, "ok")
+    assert {entry["level"] for entry in report["kernels"].values()} == {"ok"}
+    assert {"nms", "fps", "max_pool3d", "softplus", "simota"} <= set(report["kernels"]) <= set(GATES)
     levels = [report["bugs"][name]["level"] for name in ("strided lgamma", "int64 amax", "scatter_reduce of NaN")]
     assert levels == ["warning", "ok", "skipped"]
     assert report["ports"]["yolox"]["device"] == "mps"

@@ -8,10 +8,13 @@ import functools
 import importlib
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+
+from mps_ops import KernelFallbackWarning
 
 from ..._device import default_device
 from ..findings import OK, PROBLEM, SKIPPED, Check, Finding
@@ -44,7 +47,8 @@ def trial(port: str, device: torch.device) -> Finding:
     torch.manual_seed(0)
     try:
         # By default, NVIDIA GPUs round a convolution's input to 10 bits.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", KernelFallbackWarning)
             (expected, stock_seconds), (actual, seconds) = map(_timed, module.prepare(device))
     except NoTrial as reason:
         return Finding(SKIPPED, str(reason))
@@ -56,7 +60,11 @@ def trial(port: str, device: torch.device) -> Finding:
     figures = {"device": device.type, "seconds": seconds, "stock_seconds": stock_seconds, "limit": module.TOLERANCE}
     # JSON has no infinity.
     figures["error"] = error if math.isfinite(error) else None
-    return Finding(OK if error <= module.TOLERANCE else PROBLEM, text, figures)
+    # Some kernels are compiled for the sizes at hand, so only a run shows that they fail.
+    fallbacks = [str(warning.message) for warning in caught if warning.category is KernelFallbackWarning]
+    return Finding(
+        OK if error <= module.TOLERANCE and not fallbacks else PROBLEM, "\n".join([text, *fallbacks]), figures
+    )
 
 
 def checks(port: str) -> Iterator[Check]:
