@@ -14,6 +14,7 @@ from mps_ops._runtime.launcher import Library
 from mps_ports import _doctor, _mac
 from mps_ports._doctor import bugs, device, machine, trials
 from mps_ports._doctor.isolation import isolated
+from mps_ports._patching import is_installed
 from mps_sim._silent_bugs import SILENT_BUGS
 
 PROBED = {name: bug for name, bug in bugs.BUGS.items() if callable(bug.case)}
