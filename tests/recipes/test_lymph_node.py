@@ -62,7 +62,7 @@ def test_quick_recovers_the_true_abundances(recipe, mps, capsys):
     assert found.corrwith(truth).min() > 0.9
     assert found.corrwith(truth.set_axis(np.roll(truth.columns, 1), axis=1)).max() < 0.5
     shares = [table.div(table.sum(axis=1), axis=0) for table in (found, truth)]
-    # The run is off by 0.056. Knowing only the tissue's average composition is off by 0.12.
+    # The run is off by 0.065. Knowing only the tissue's average composition is off by 0.12.
     assert (shares[0] - shares[1]).abs().mean(axis=None) < 0.07 < (shares[1].mean() - shares[1]).abs().mean(axis=None)
 
 

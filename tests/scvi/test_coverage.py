@@ -141,10 +141,10 @@ for cls in (RegressionModel, RegressionModelMPS):
     scvi.settings.seed = 0
     cls.setup_anndata(adata, labels_key="label")
     model = cls(adata)
-    model.train(3, 10, accelerator="cpu", device=2, strategy="ddp")
+    model.train(3, 7, accelerator="cpu", device=2, strategy="ddp")
     results.append([parameter.detach() for parameter in model.module.parameters()])
 torch.testing.assert_close(*results, rtol=0, atol=1e-4)
-print("rank", model.trainer.global_rank, "took", model.trainer.global_step, "steps")
+print(f"rank {model.trainer.global_rank} took {model.trainer.global_step} steps")
 """)
     result = python("script.py", cwd=tmp_path, timeout=600)
     assert "rank 0 took 9 steps" in result.stdout, result.stderr
