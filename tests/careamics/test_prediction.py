@@ -1,10 +1,12 @@
 import math
+import threading
 
 import numpy as np
 import pytest
 import tifffile
 import torch
 import zarr
+from careamics.dataset.dataset import CareamicsDataset
 from careamics.models.unet import UNet
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -119,6 +121,16 @@ def test_images_of_different_shapes_with_samples_in_any_order_of_axes(ready):
     results, _ = careamist.predict([stack.transpose(2, 3, 1, 0) for stack in stacks], axes="YXZT", batch_size=2)
     for stack, result in zip(stacks, results, strict=True):
         assert_untiled(result.transpose(3, 2, 0, 1), np.stack([expected(volume) for volume in stack]))
+
+
+def test_the_next_tile_loads_while_the_gpu_works(ready, monkeypatch):
+    threads, read = [], CareamicsDataset.__getitem__
+    monkeypatch.setattr(
+        CareamicsDataset, "__getitem__", lambda *call: threads.append(threading.get_ident()) or read(*call)
+    )
+    careamist, _ = ready()
+    careamist.predict(image(3, 4, 8, 8), axes="TZYX", batch_size=1)
+    assert [thread == threading.get_ident() for thread in threads] == [True, False, False]
 
 
 def test_batchnorm_is_folded_and_the_model_is_unchanged(ready, simulate):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from ._module import predicts_in_tiles
 from ._planned import PlannedDataModule
 from ._port import port
 from ._tiles import Geometry
+
+_DEFAULT_OVERLAP = inspect.signature(CAREamist.predict).parameters["tile_overlap"].default
 
 
 class _Planned(tuple[int, ...]):
@@ -70,9 +73,9 @@ class CAREamistMPS(CAREamist):
 
     def _with_tiles(self, options: dict[str, Any]) -> dict[str, Any]:
         """Upstream's tiles serve where it has a size and an overlap. Its default overlap is for 2-D tiles alone."""
-        size = options.get("tile_size")
-        overlap = options.get("tile_overlap", None if size is None or len(size) == 3 else "upstream's")
-        if (size is not None and overlap is not None) or not predicts_in_tiles(self.model):
+        size, overlap = options.get("tile_size"), options.get("tile_overlap", _DEFAULT_OVERLAP)
+        complete = size is not None and overlap is not None and (len(size), tuple(overlap)) != (3, _DEFAULT_OVERLAP)
+        if complete or not predicts_in_tiles(self.model):
             return options
         dimensions = Geometry.of(self.model.model).dimensions
         planned = _Planned([0] * len(size if size is not None else range(dimensions)))

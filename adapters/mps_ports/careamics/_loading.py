@@ -1,14 +1,15 @@
-"""Load the next batch during the backward pass.
+"""Load the next batch while the GPU works on this one.
 
 On a Mac, CAREamics uses no loader workers, so the GPU would stand idle while each batch is cut. The thread here
-lives only as long as one backward pass and never touches ``mps``. The patches and their order stay upstream's.
+lives for one backward pass or one tile, and never touches ``mps``. The batches and their order stay upstream's.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from .._ported import port_in_place
@@ -17,35 +18,49 @@ from ._wrapping import Method, wrapped
 
 class _Batches:
     def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
-        self._next: Future[Any] | None = None
+        self.rest = batches
+        self.ready: Future[Any] | None = None
 
     def __iter__(self) -> "_Batches":
         return self
 
     def __next__(self) -> Any:
-        ready, self._next = self._next, None
-        return ready.result() if ready else next(self._batches)
-
-    @contextlib.contextmanager
-    def loading_one(self) -> Iterator[None]:
-        with ThreadPoolExecutor(1) as thread:
-            self._next = self._next or thread.submit(next, self._batches)
-            yield
+        ready, self.ready = self.ready, None
+        return ready.result() if ready else next(self.rest)
 
 
-class _Loader(DataLoader[Any]):
+class Loader(DataLoader[Any]):
     batches: _Batches | None = None
 
     def __iter__(self) -> Any:
+        if self.num_workers:
+            return super().__iter__()
         self.batches = _Batches(super().__iter__())
         return self.batches
 
 
+@contextlib.contextmanager
+def loading_ahead(loader: Any, device: torch.device, prepare: Callable[[Any], None] = lambda _: None) -> Iterator[None]:
+    """Fetch and ``prepare`` the next batch during the block, if the loader is ours."""
+    batches = loader.batches if isinstance(loader, Loader) else None
+    if not batches or batches.ready or device.type == "cpu" or (device.type == "mps" and loader.pin_memory):
+        yield
+        return
+
+    def load() -> Any:
+        batch = next(batches.rest)
+        prepare(batch)
+        return batch
+
+    with ThreadPoolExecutor(1) as thread:
+        batches.ready = thread.submit(load)
+        yield
+
+
 def _train_dataloader(upstream: Method, datamodule: Any) -> Any:
     loader = upstream(datamodule)
-    if type(loader) is DataLoader and loader.num_workers == 0:
-        loader.__class__ = _Loader
+    if type(loader) is DataLoader:
+        loader.__class__ = Loader
     return loader
 
 
@@ -55,15 +70,3 @@ def _overrides(kind: type) -> dict[str, Method]:
 
 def allow_loading_ahead(datamodule: Any) -> None:
     port_in_place(datamodule, _overrides)
-
-
-def loading_ahead(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """Not beyond the epoch's last batch, which would use up random numbers that upstream does not."""
-    loader = getattr(trainer, "train_dataloader", None)
-    if not (isinstance(loader, _Loader) and loader.batches):
-        return contextlib.nullcontext()
-    device = trainer.strategy.root_device.type
-    is_last = trainer.fit_loop.epoch_loop.batch_idx + 1 >= trainer.num_training_batches
-    if is_last or device == "cpu" or (device == "mps" and loader.pin_memory):
-        return contextlib.nullcontext()
-    return loader.batches.loading_one()

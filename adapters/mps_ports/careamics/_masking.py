@@ -68,10 +68,20 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def _remember(masker: Any, batch: Tensor, stacked: Tensor) -> None:
+    vars(batch)[_READY] = masker, _version(batch), stacked
+
+
+def _recall(masker: Any, batch: Tensor) -> Tensor:
+    """What was worked out for this batch, unless it has changed since. Otherwise it is masked now."""
+    owner, version, stacked = vars(batch).pop(_READY, (None,) * 3)
+    if owner is masker and version == _version(batch):
+        return stacked
+    return _stacked(vars(type(masker).__call__)["_upstream"], masker, batch.cpu())
+
+
 def _mask(upstream: Method, masker: Any, batch: Tensor, *unused: Any, **ignored: Any) -> tuple[Tensor, Tensor, Tensor]:
-    owner, version, masked, mask = vars(batch).pop(_READY, (None,) * 4)
-    if owner is not masker or version != _version(batch):
-        masked, _, mask = _stacked(upstream, masker, batch.cpu()).to(batch.device).unbind()
+    masked, _, mask = _recall(masker, batch).to(batch.device).unbind()
     return masked, batch, mask.to(torch.uint8)
 
 
@@ -79,10 +89,15 @@ def is_ported(masker: object) -> bool:
     return callable(masker) and hasattr(type(masker).__call__, "_upstream")
 
 
+def mask_ahead(masker: Any, batch: Tensor) -> None:
+    _remember(masker, batch, _recall(masker, batch))
+
+
 def upload_with_mask(masker: Any, batch: Tensor, device: torch.device) -> Tensor:
     """Move a batch to the device in one copy, together with the answer to the masker's next call on it."""
-    masked, moved, mask = _stacked(vars(type(masker).__call__)["_upstream"], masker, batch).to(device).unbind()
-    vars(moved)[_READY] = masker, _version(moved), masked, mask
+    stacked = _recall(masker, batch).to(device)
+    moved = stacked[1]
+    _remember(masker, moved, stacked)
     return moved
 
 

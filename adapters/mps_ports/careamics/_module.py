@@ -12,7 +12,7 @@ from torch import Tensor
 from . import _logging, _memory
 from ._checks import check_images
 from ._loading import allow_loading_ahead, loading_ahead
-from ._masking import is_ported, upload_with_mask
+from ._masking import is_ported, mask_ahead, upload_with_mask
 from ._planned import PlannedDataModule, core_of
 from ._predictor import Predictor, can_plan
 from ._wrapping import Method, wrapped
@@ -66,9 +66,19 @@ def _transfer(upstream: Method, module: Any, batch: Any, device: torch.device, d
     return moved
 
 
+def _prepare(module: Any, batch: Any) -> None:
+    if is_ported(masker := getattr(module, "n2v_manipulate", None)) and isinstance(batch[0], ImageRegionData):
+        mask_ahead(masker, batch[0].data)
+
+
 def _backward(upstream: Method, module: Any, *arguments: Any, **options: Any) -> None:
-    """With one device, autograd's second thread only adds the time to hand the work over."""
-    with torch.autograd.set_multithreading_enabled(False), loading_ahead(module._trainer):
+    trainer, loader = module._trainer, None
+    # Loading beyond the epoch's last batch would use up random numbers that upstream does not.
+    if trainer and trainer.training and trainer.fit_loop.epoch_loop.batch_idx + 1 < trainer.num_training_batches:
+        loader = trainer.train_dataloader
+    # With one device, autograd's second thread only adds the time to hand the work over.
+    one_thread = torch.autograd.set_multithreading_enabled(False)
+    with one_thread, loading_ahead(loader, module.device, functools.partial(_prepare, module)):
         upstream(module, *arguments, **options)
 
 
@@ -107,7 +117,8 @@ def _predict_step(upstream: Method, module: Any, batch: Any, batch_idx: int, *ar
     # This hides the submodule from upstream's step, without unregistering it.
     vars(module)["model"] = network
     try:
-        region = upstream(module, batch, batch_idx, *arguments, **options)
+        with loading_ahead(module.trainer.predict_dataloaders, module.device):
+            region = upstream(module, batch, batch_idx, *arguments, **options)
     finally:
         del vars(module)["model"]
     return datamodule.finish(region) if planned else region

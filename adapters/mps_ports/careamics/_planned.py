@@ -11,9 +11,10 @@ from careamics.dataset.patching import TiledPatching
 from careamics.lightning.data import CareamicsDataModule
 from careamics.lightning.prediction import decollate_image_region_data
 from careamics.utils.reshape_array import restore_array
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from . import _memory
+from ._loading import Loader
 from ._tiles import Box, Geometry, lengths, relative
 
 _LOG = logging.getLogger("mps_ports")
@@ -99,11 +100,11 @@ class PlannedDataModule(CareamicsDataModule):
         count = self._voxels // self._geometry.voxels(spec["patch_size"])
         return max(1, count), (spec["patch_size"], spec["crop_coords"], spec["crop_size"])
 
-    def predict_dataloader(self) -> DataLoader[Any]:
+    def predict_dataloader(self) -> Loader:
         batches = _Batches(SequentialSampler(self.predict_dataset), self.batch_size, False, self._fitting)
         ours = {"shuffle", "drop_last", "sampler", "batch_sampler"}
         options = {name: value for name, value in self.config.pred_dataloader_params.items() if name not in ours}
-        return DataLoader(self.predict_dataset, batch_sampler=batches, **options)
+        return Loader(self.predict_dataset, batch_sampler=batches, **options)
 
     def finish(self, batch: Any) -> Any:
         """Mark a prediction as holding the cores alone and, if ``images`` is a dictionary, paste them there."""
