@@ -4,7 +4,7 @@ from helpers import python
 
 
 def test_the_packages_import_no_framework():
-    frameworks = "{'pyro', 'scvi', 'cell2location', 'lightning', 'mps_sim', 'matplotlib'}"
+    frameworks = "{'pyro', 'scvi', 'cell2location', 'careamics', 'lightning', 'mps_sim', 'matplotlib'}"
     result = python("-c", f"import sys, mps_ports, mps_ops; print({frameworks} & set(sys.modules))")
     assert result.stdout.strip() == "set()", result.stderr
 
@@ -13,6 +13,7 @@ def test_the_packages_import_no_framework():
     ("hidden", "code", "extra"),
     [
         ("cell2location", "import mps_ports.scvi", "scvi"),
+        ("careamics", "import mps_ports.careamics", "careamics"),
         ("typer", "from mps_recipes.__main__ import main; main()", "recipes"),
     ],
 )
