@@ -47,7 +47,8 @@ def main() -> None:
         variables = install(ROOT / "build" / "matrix" / options.row, row, options.latest)
     except subprocess.CalledProcessError:
         sys.exit(f"The row {options.row} could not be installed, for the reason above.")
-    patterns = [pattern for part in options.only or ["base", *row["extras"]] for pattern in MATRIX["tests"][part]]
+    parts = options.only or ["base", *row["extras"]]
+    patterns = row.get("tests") or [pattern for part in parts for pattern in MATRIX["tests"][part]]
     tests = [str(path.relative_to(ROOT)) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     command = ["pytest", *tests, *([] if options.long else ["-k", f"not ({_LONG})"]), *for_pytest]
     sys.exit(subprocess.run(command, cwd=ROOT, env=variables).returncode)

@@ -1,4 +1,5 @@
 import importlib
+import re
 import sys
 from pathlib import Path
 
@@ -29,3 +30,9 @@ def test_one_command_runs_them_all_whatever_becomes_of_each(script, mps, tmp_pat
     endings = [line.split(maxsplit=1)[1] for line in capsys.readouterr().out.splitlines()[-5:-1]]
     assert endings == ["FAILED with exit code -6", "missed a target", "FAILED with exit code 1", "done"]
     assert (stopped.value.code, (tmp_path / "out" / "bench_d.txt").read_text()) == (True, "4\n")
+
+
+def test_the_chart_shows_the_pages_figures(script):
+    chart = script("chart")
+    expected = [chart.written(gain) for bars in chart.gains().values() for gain in bars.values()]
+    assert re.findall(r">([\d.]+×)<", (ROOT / "docs" / "speed.svg").read_text()) == expected

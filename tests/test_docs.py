@@ -34,6 +34,12 @@ def slide(monkeypatch):
     return {"adata": adata, "signatures": pd.DataFrame(rng.gamma(1, 1, (12, 2)), adata.var_names, ["B", "T"])}
 
 
+def denoiser(monkeypatch):
+    from stacks import configuration, image
+
+    return {"config": configuration(), "stack": image(16, 32, 32), "other": image(4, 8, 8)}
+
+
 def detector(monkeypatch):
     pytest.importorskip("yolox.config")
     from PIL import Image
@@ -51,6 +57,7 @@ def detector(monkeypatch):
 # For each page with examples: the ports that they need, and what makes the names that they take for granted.
 GIVEN = {
     "README.md": (["scvi"], None),
+    "careamics.md": (["careamics"], denoiser),
     "cell2location.md": (["scvi"], slide),
     "extending.md": ([], None),
     "ops.md": ([], None),
@@ -59,8 +66,12 @@ GIVEN = {
     "simulator.md": ([], None),
     "yolox.md": (["yolox"], detector),
 }
-# Long runs are cut short.
-SHORTER = {r"max_epochs=[\d_]+": "max_epochs=2", r'"num_samples": [\d_]+': '"num_samples": 4'}
+# Long runs are cut short, and an example's own checkpoint stands for the recipe's.
+SHORTER = {
+    r"max_epochs=[\d_]+": "max_epochs=2",
+    r'"num_samples": [\d_]+': '"num_samples": 4',
+    r'"results/flywing/model.ckpt"': "careamist.get_checkpoints()[-1]",
+}
 
 
 def test_every_page_with_examples_is_listed():

@@ -8,7 +8,7 @@ import warnings
 TESTED = {
     "torch": {"torch": ("2.7", "2.16")},
     "scvi": {"cell2location": ("0.1.5", "0.1.5"), "scvi-tools": ("1.3", "1.5")},
-    "careamics": {"careamics": ("0.2", "0.3.5")},
+    "careamics": {"careamics": ("0.1", "0.3.5")},
     "pyg": {"torch-geometric": ("2.6", "2.8")},
     "yolox": {"pixeltable-yolox": ("0.4.1", "0.4.3"), "yolox": ("0.3.0", "0.3.0"), "peekingduck": ("1.3", "1.3")},
 }
