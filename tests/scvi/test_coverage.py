@@ -76,7 +76,13 @@ def test_another_way_to_train(build, goes_through_pyro, options, reason):
 
 def test_another_training_plan(build, goes_through_pyro):
     model = build(Cell2locationMPS)
-    goes_through_pyro(model, "plan is Own", training_plan=type("Own", (PyroTrainingPlan,), {})(model.module))
+    goes_through_pyro(model, "given a training plan", training_plan=PyroTrainingPlan(model.module))
+
+
+def test_another_class_of_training_plan(build, goes_through_pyro):
+    model = build(Cell2locationMPS)
+    model._training_plan_cls = type("Own", (PyroTrainingPlan,), {})
+    goes_through_pyro(model, "plan is Own")
 
 
 def test_a_hook_on_the_model(build, goes_through_pyro):
@@ -108,6 +114,7 @@ def other_mean(message):
     [
         (Cell2locationMPS, Edit("w_sf", wider), "site w_sf"),
         (Cell2locationMPS, Edit("data_target", other_mean), "site data_target"),
+        (Cell2locationMPS, Edit("data_target", lambda m: m.update(value=m["value"].clamp(max=99))), "site data_target"),
         (Cell2locationMPS, Edit("m_g", lambda message: message.update(scale=2.0)), "site m_g"),
         (Cell2locationMPS, Edit("m_g", lambda _: pyro.factor("pull", torch.zeros(()))), "other sites (pull)"),
         (RegressionModelMPS, Edit("data_target", other_mean), "site data_target"),

@@ -15,7 +15,6 @@ import mps_sim
 import scvi
 from mps_ops import _svi
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
-from mps_ports.scvi._optimiser import whole_state
 from stock_cell2location import STOCK, losses, parameters
 
 each_model = pytest.mark.parametrize("cls", STOCK)
@@ -121,7 +120,8 @@ def test_early_stopping_a_logger_and_a_step_limit(build, tmp_path, fused_steps):
     assert pd.read_csv(f"{logger.log_dir}/metrics.csv")["epoch"].tolist() == [0, 1, 2, 3]
     assert len(losses(trained(build, Cell2locationMPS, 9, 16, max_steps=4))) == 2
     trained(build, Cell2locationMPS, 2, logger=False, enable_progress_bar=False)
-    assert len(fused_steps) == 3 + 4 + 4 + 2
+    trained(build, Cell2locationMPS, 1, progress_bar_refresh_rate=0)
+    assert len(fused_steps) == 3 + 4 + 4 + 2 + 1
 
 
 def test_the_progress_bar_ends_with_the_last_epoch_and_loss(build, capsys):
@@ -176,12 +176,13 @@ def test_pyros_optimiser_gets_and_gives_the_moments(build):
     name = "AutoNormal.scales.w_sf"
     with model._scope:
         state = optimiser.get_state()[name]["state"][0]
-    state["exp_avg"].copy_(1e9 * torch.arange(1.0, 124).view(41, 3))
-    state["exp_avg_sq"].fill_(1e20)
+    first = state["exp_avg"].copy_(1e9 * torch.arange(1.0, 124).view(41, 3)).clone()
+    second = state["exp_avg_sq"].fill_(1e20).clone()
     model.train(1, plan_kwargs={"optim": optimiser})
-    after = whole_state(optimiser)[name]["state"][0]
-    torch.testing.assert_close(after["exp_avg"], 0.9 * state["exp_avg"])
-    torch.testing.assert_close(after["exp_avg_sq"], 0.999 * state["exp_avg_sq"])
+    with model._scope:
+        after = optimiser.get_state()[name]["state"][0]
+    torch.testing.assert_close(after["exp_avg"], 0.9 * first)
+    torch.testing.assert_close(after["exp_avg_sq"], 0.999 * second)
 
 
 @each_model
@@ -236,6 +237,57 @@ def test_a_callback_that_freezes_a_parameter_hands_the_run_to_pyro(build, fused_
     assert (len(fused_steps), np.isfinite(losses(model)).sum()) == (2, 4)
     assert torch.equal(freeze.parameter.cpu(), freeze.value)
     assert "because some parameters are frozen" in caplog.text
+
+
+class InEpoch(Callback):
+    def __init__(self, epoch, action):
+        self.epoch, self.action = epoch, action
+
+    def on_train_epoch_start(self, trainer, plan):
+        if trainer.current_epoch == self.epoch:
+            self.action(plan)
+
+
+def test_a_callback_can_set_any_parameter(build, fused_steps):
+    def rebind(plan):
+        parameter = plan.module.guide.scales.w_sf_unconstrained
+        parameter.data = parameter.data.clone()
+
+    rebound, alone = (
+        trained(build, Cell2locationMPS, 3, callbacks=[InEpoch(1, rebind)]),
+        trained(build, Cell2locationMPS, 3),
+    )
+    assert torch.equal(parameters(rebound), parameters(alone))
+    assert len(fused_steps) == 6
+
+
+def test_a_callback_can_set_the_learning_rate(build, fused_steps):
+    def stop_learning(plan):
+        for adam in plan.optim.optim_objs.values():
+            adam.param_groups[0]["lr"] = 0
+
+    stopped = trained(build, Cell2locationMPS, 5, callbacks=[InEpoch(2, stop_learning)])
+    assert len(fused_steps) == 5
+    assert torch.equal(parameters(stopped), parameters(trained(build, Cell2locationMPS, 2)))
+
+
+def test_a_callback_that_changes_a_prior_hands_the_run_to_pyro(build, fused_steps, caplog):
+    change = InEpoch(2, lambda plan: plan.module.model.N_cells_per_location.fill_(1e4))
+    history = losses(trained(build, Cell2locationMPS, 3, callbacks=[change]))
+    assert len(fused_steps) == 2
+    assert history[2] > 10 * history[1]
+    assert "a callback has changed a prior" in caplog.text
+
+
+@pytest.mark.parametrize("batch_size", [None, 5])
+def test_a_callback_can_load_the_validation_rows_and_log_without_loading_the_batch(build, batch_size):
+    class Validate(Callback):
+        def on_train_batch_end(self, trainer, plan, outputs, batch, index):
+            self.log("rows", float(sum(len(held["X"]) for held in trainer.datamodule.val_dataloader())), on_epoch=True)
+            assert "_tensors" not in vars(batch)
+
+    model = trained(build, RegressionModelMPS, 1, batch_size, train_size=0.8, callbacks=[Validate()])
+    assert model.history["rows_epoch"].iloc[0, 0] == 8
 
 
 def test_training_frees_the_counts_and_leaves_separate_parameters(build):

@@ -7,6 +7,7 @@ import tracemalloc
 import anndata
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 from scipy import sparse
@@ -128,6 +129,13 @@ def test_a_resumed_run_equals_an_unbroken_one(build, adata, tmp_path, caplog, mo
     assert torch.equal(parameters(STOCK[cls].load(folder, adata, accelerator="cpu")), parameters(unbroken))
 
 
+def test_an_adam_that_is_not_covered_resumes_on_the_device(build, tmp_path):
+    for epochs in (1, 2):
+        model, adam = build(RegressionModelMPS), pyro.optim.Adam({"lr": 0.01, "weight_decay": 0.1})
+        model.train(epochs, plan_kwargs={"optim": adam}, checkpoint_dir=tmp_path)
+    assert {int(each.state_dict()["state"][0]["step"]) for each in adam.optim_objs.values()} == {2}
+
+
 def test_a_run_through_pyro_resumes_too(build, tmp_path):
     for epochs, lr in ((2, 0.01), (5, 0.001)):
         model = build(Cell2locationMPS, amortised=True, encoder_kwargs={"n_hidden": 4})
@@ -135,6 +143,44 @@ def test_a_run_through_pyro_resumes_too(build, tmp_path):
     states = [adam.state_dict() for adam in model.trainer.lightning_module.optim.optim_objs.values()]
     assert {(int(state["state"][0]["step"]), state["param_groups"][0]["lr"]) for state in states} == {(5, 0.001)}
     assert len(losses(model)) == 5
+
+
+def test_ctrl_c_writes_a_checkpoint_and_the_same_model_goes_on(build, tmp_path, monkeypatch):
+    model, real = build(Cell2locationMPS), fit.Fit.step
+
+    def step(self, minibatch):
+        if self.state.steps == 4 and not model.is_trained:
+            raise KeyboardInterrupt
+        real(self, minibatch)
+
+    monkeypatch.setattr(fit.Fit, "step", step)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        model.train(9, checkpoint_dir=tmp_path)
+    assert len(losses(Cell2locationMPS.load(tmp_path, model.adata))) == 4
+    module, frozen = model.module, model.module.guide.locs.m_g_unconstrained.requires_grad_(False)
+    before = frozen.cpu().clone()
+    model.train(9, checkpoint_dir=tmp_path)
+    assert (model.module, len(losses(model))) == (module, 9)
+    assert torch.equal(frozen.cpu(), before)
+
+
+def test_a_later_checkpoint_that_cannot_be_written_does_not_end_the_run(build, tmp_path, monkeypatch, caplog):
+    real, saves = torch.save, []
+
+    def save(*arguments):
+        saves.append(None)
+        if len(saves) in (1, 3):
+            raise OSError("No space left on device")
+        real(*arguments)
+
+    monkeypatch.setattr(torch, "save", save)
+    model = build(Cell2locationMPS)
+    with pytest.raises(OSError, match="No space"):
+        model.train(500, checkpoint_dir=tmp_path)
+    assert (model.is_trained, len(losses(model))) == (True, 1)
+    model.train(3, checkpoint_dir=tmp_path, checkpoint_seconds=0)
+    assert "Training goes on" in caplog.text
+    assert len(losses(Cell2locationMPS.load(tmp_path, model.adata))) == 4
 
 
 def test_a_killed_run_resumes(build, adata, tmp_path):
@@ -170,17 +216,22 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept(build, adata, tmp_pa
     model = build(Cell2locationMPS)
     model.train(1, checkpoint_dir=tmp_path / "run")
     model.save(tmp_path / "saved")
+    model.train(1)
     written = (tmp_path / "run" / "model.pt").read_bytes()
     for other, folder, options, text in (
         (build(Cell2locationMPS, detection_alpha=200), "run", {}, "another model: see its detection_hyp_prior_alpha"),
         (build(Cell2locationMPS), "run", {"train_size": 0.5}, "another train_size"),
+        (model, "run", {}, "trained beyond"),
         (build(Cell2locationMPS), "saved", {}, "no checkpoint"),
-        (build(RegressionModelMPS), "run", {}, "no checkpoint of this model"),
+        (build(Cell2locationMPS, n_groups=3), "run", {}, "another model"),
     ):
         with pytest.raises(ValueError, match=text):
             other.train(2, checkpoint_dir=tmp_path / folder, **options)
     adata.obs_names = adata.obs_names[::-1]
-    with pytest.raises(ValueError, match="see its rows"):
+    with pytest.raises(ValueError, match="other rows"):
+        build(Cell2locationMPS).train(2, checkpoint_dir=tmp_path / "run")
+    adata.obs_names, adata.X = adata.obs_names[::-1], adata.X[::-1]
+    with pytest.raises(ValueError, match="other rows, counts"):
         build(Cell2locationMPS).train(2, checkpoint_dir=tmp_path / "run")
     assert (tmp_path / "run" / "model.pt").read_bytes() == written
 

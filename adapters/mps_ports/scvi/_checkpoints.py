@@ -2,19 +2,25 @@
 
 import hashlib
 import logging
+import math
 import os
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch.callbacks import Callback
 
+from mps_ops._broadcast import slices
+from scvi import REGISTRY_KEYS
+
 from ._fused_plan import FusedPlan
 from ._guard import DivergenceGuard
-from ._optimiser import whole_state
+from ._guide import create_parameters, rows_to_start_from
+from ._history import METRIC
 
 logger = logging.getLogger(__name__)
 
@@ -24,20 +30,35 @@ _FILE = "model.pt"
 _SPLIT = ("train", "val", "test")
 
 
-def _rows_digest(model: Any) -> str:
-    return hashlib.sha256("\n".join(map(str, model.adata.obs_names)).encode()).hexdigest()
+def _data_digest(model: Any) -> str:
+    """Of each row's name, categories and total count."""
+    manager = model.adata_manager
+    digest = hashlib.sha256("\n".join(map(str, model.adata.obs_names)).encode())
+    for key in sorted(manager.data_registry):
+        values = manager.get_from_registry(key)
+        if key == REGISTRY_KEYS.X_KEY:
+            # Only a matrix on disk needs to be read in pieces.
+            pieces = slices(model.adata.n_obs, 1024) if model.adata.isbacked else [slice(None)]
+            parts = (values if piece == slice(None) else values[piece] for piece in pieces)
+            values = np.concatenate([np.asarray(part.sum(axis=1)).ravel() for part in parts]).astype(np.float32)
+        digest.update(np.ascontiguousarray(values, np.float64).tobytes())
+    return digest.hexdigest()
 
 
-def _difference(model: Any, saved: Any) -> str | None:
-    if getattr(saved, ATTRIBUTE)["rows"] != _rows_digest(model):
-        return "rows"
-    if type(saved.module.guide) is not type(model.module.guide):
-        return "guide"
-    ours, theirs = (dict(each.module.model.named_buffers()) for each in (model, saved))
-    for name in sorted(ours.keys() | theirs.keys()):
-        if name not in ours or name not in theirs or not torch.equal(ours[name].cpu(), theirs[name]):
+def _difference(module: torch.nn.Module, saved: dict[str, torch.Tensor]) -> str | None:
+    """The first tensor that is missing, or has another shape, or is a prior with another value."""
+    ours, priors = module.state_dict(), {id(buffer) for buffer in module.get_submodule("_model").buffers()}
+    fixed = {name for name, buffer in module.named_buffers() if id(buffer) in priors}
+    for name in sorted(ours.keys() | saved.keys()):
+        if name not in ours or name not in saved or ours[name].shape != saved[name].shape:
+            return name
+        if name in fixed and not torch.equal(ours[name].cpu(), saved[name]):
             return name
     return None
+
+
+def _epochs(history: object) -> int:
+    return len(history.get(METRIC, ())) if isinstance(history, dict) else 0
 
 
 def _joined_history(earlier: dict[str, pd.DataFrame], trainer: Any) -> dict[str, pd.DataFrame]:
@@ -58,26 +79,40 @@ class Checkpoints(Callback):
         self._folder.mkdir(parents=True, exist_ok=True)
         if not os.access(self._folder, os.W_OK):
             raise PermissionError(f"No checkpoint can be written to {folder}.")
+        self._digest = _data_digest(model)
         self.saved: dict[str, Any] = self._restore() if (self._folder / _FILE).exists() else {}
         self.epochs_done: int = self.saved.get("epochs", 0)
         self.seed: int | None = self.saved.get("seed")
         self._earlier = dict(model.history_) if model.is_trained_ and isinstance(model.history_, dict) else {}
-        self._pending, self._is_pending, self._written_at = self._folder / ".pending", False, time.monotonic()
+        # The first checkpoint follows the first epoch, so that a model that cannot be saved fails early.
+        self._pending, self._is_pending, self._written_at = self._folder / ".pending", False, -math.inf
 
     def _restore(self) -> dict[str, Any]:
-        model, remedy = self._model, "Choose another checkpoint_dir, or delete that one to start afresh."
+        model = self._model
+
+        def refuse(reason: str) -> ValueError:
+            return ValueError(f"{self._folder} {reason}. Choose another checkpoint_dir.")
+
         try:
-            saved = type(model).load(self._folder, model.adata, accelerator="cpu")
+            content = torch.load(self._folder / _FILE, map_location="cpu", weights_only=False)
+            tensors, attributes = content["model_state_dict"], content["attr_dict"]
         except Exception as error:
-            raise ValueError(
-                f"{self._folder} holds no checkpoint of this model and data ({error}). {remedy}"
-            ) from error
-        if not hasattr(saved, ATTRIBUTE):
-            raise ValueError(f"{self._folder} holds a saved model that is no checkpoint. {remedy}")
-        if difference := _difference(model, saved):
-            raise ValueError(f"The checkpoint in {self._folder} is of another model: see its {difference}. {remedy}")
-        model.module, model._scope, model.history_, model.is_trained_ = saved.module, saved._scope, saved.history_, True
-        state = getattr(saved, ATTRIBUTE)
+            raise refuse(f"holds a {_FILE} that cannot be read ({error})") from error
+        if not (state := attributes.get(ATTRIBUTE)):
+            raise refuse("holds a saved model that is no checkpoint")
+        if state["data"] != self._digest:
+            raise refuse("holds a checkpoint of other rows, counts or categories")
+        if _epochs(model.history_) > _epochs(attributes["history_"]):
+            raise refuse("holds a checkpoint that this model has trained beyond, and would set it back")
+        store = tensors.pop("pyro_param_store")
+        with model._scope:
+            if not list(model.module.guide.parameters()):
+                create_parameters(model, rows_to_start_from(model))
+        if difference := _difference(model.module, tensors):
+            raise refuse(f"holds a checkpoint of another model: see its {difference.rpartition('.')[2]}")
+        model.module.load_state_dict(tensors)
+        model._adopt(store)
+        model.history_, model.is_trained_ = attributes["history_"], True
         model.train_indices, model.validation_indices, model.test_indices = state["split"]
         logger.warning("Resuming after epoch %d, from the checkpoint in %s.", state["epochs"], self._folder)
         return state
@@ -94,6 +129,7 @@ class Checkpoints(Callback):
             settings = optimiser.pt_optim_args if isinstance(optimiser.pt_optim_args, dict) else {}
             for state in self.saved["moments"].values():
                 state["param_groups"] = [group | settings for group in state["param_groups"]]
+            optimiser.optim_objs.clear()
             optimiser.set_state(self.saved["moments"])
 
     def _is_sound(self, trainer: Any, plan: Any) -> bool:
@@ -109,19 +145,24 @@ class Checkpoints(Callback):
         state = {
             "epochs": self.epochs_done + trainer.current_epoch,
             "seed": self.seed,
-            "rows": _rows_digest(model),
+            "data": self._digest,
             "split": [getattr(trainer.datamodule, f"{part}_idx") for part in _SPLIT],
             "optimiser": repr(plan.optim.pt_optim_constructor),
-            "moments": whole_state(plan.optim),
+            "moments": plan.optim._state_waiting_to_be_consumed | plan.optim.get_state(),
         }
         try:
             setattr(model, ATTRIBUTE, state)
             model.history_, model.is_trained_ = _joined_history(self._earlier, trainer), True
             model.save(self._pending, overwrite=True)
+            self._is_pending = True
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
+            if self._written_at == -math.inf:
+                raise
+            logger.warning("A checkpoint could not be written (%s). Training goes on.", error)
         finally:
             delattr(model, ATTRIBUTE)
             model.history_, model.is_trained_ = kept
-        self._is_pending, self._written_at = True, time.monotonic()
+        self._written_at = time.monotonic()
 
     def _settle(self, trainer: Any, plan: Any) -> None:
         if self._is_pending:
@@ -147,3 +188,5 @@ class Checkpoints(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._discard()
+        if isinstance(exception, KeyboardInterrupt | SystemExit) and trainer.global_step:
+            self.on_train_end(trainer, pl_module)

@@ -87,25 +87,28 @@ def _regression(model: Any, device: torch.device, dtype: torch.dtype) -> _svi.Co
     return _svi.RegressionModel(source.n_vars, categories, levels, priors, device, dtype)
 
 
-def describe(model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> _svi.CountModel:
-    """The op core's version of a ``Cell2locationMPS`` or ``RegressionModelMPS``, from its buffers."""
-    source = model.module.model
+def check_model(source: Any) -> None:
     require(type(source) in (LocationModel, ReferenceModel), f"{type(source).__name__} is not a default model")
     require(is_covered(source), "the model's forward method is replaced or hooked")
     require(not getattr(source, "training_wo_observed", False), "it is set to train without the counts")
     require(not getattr(source, "dropout_p", 0), "it drops counts out")
+
+
+def describe(model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> _svi.CountModel:
+    """The op core's version of a ``Cell2locationMPS`` or ``RegressionModelMPS``, from its buffers."""
+    check_model(source := model.module.model)
     try:
         return (_mapping if type(source) is LocationModel else _regression)(model, device, dtype)
     except (AttributeError, ValueError) as error:
         raise NotCovered(f"its priors are not the expected ones ({error})") from error
 
 
-def arguments_without_counts(model: Any, rows: np.ndarray) -> tuple[Tensor, ...]:
-    """The arguments of the model and the guide for these rows, with counts of zero that take no memory."""
+def batch_without_counts(model: Any, rows: np.ndarray) -> dict[str, Tensor]:
+    """What upstream's loader gives for these rows, with counts of zero that take no memory."""
     keys = [key for key in model.adata_manager.data_registry if key != REGISTRY_KEYS.X_KEY]
-    batch = {key: torch.from_numpy(_categories(model, key)[rows]).to(model.device) for key in keys}
-    batch[REGISTRY_KEYS.X_KEY] = torch.zeros(1, 1, device=model.device).expand(len(rows), model.adata.n_vars)
-    return model.module._get_fn_args_from_batch(batch)[0]
+    arrays = model.adata_manager.create_torch_dataset(data_and_attributes=keys)[rows]
+    counts = torch.zeros(1, 1, device=model.device).expand(len(rows), model.adata.n_vars)
+    return {key: torch.tensor(array).to(model.device) for key, array in arrays.items()} | {REGISTRY_KEYS.X_KEY: counts}
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -131,8 +134,11 @@ def verified_sites(model: Any) -> list[str]:
     shapes = {name: (len(rows), site.shape[1]) if site.is_local else site.shape for name, site in ours.sites.items()}
     values = {name: ours.tensor(random.uniform(0.5, 2, shape)) for name, shape in shapes.items()}
     upstream = StockLocationModel if isinstance(source, StockLocationModel) else StockReferenceModel
+    counts = ours.tensor(np.rint(random.lognormal(1, 3, (len(rows), ours.genes))))
+    batch = batch_without_counts(model, chosen) | {REGISTRY_KEYS.X_KEY: counts.clone()}
+    arguments, named = model.module._get_fn_args_from_batch(batch)
     with poutine.trace() as tracer, poutine.condition(data=values), SafeDistributions():
-        upstream.forward(source, *arguments_without_counts(model, chosen))
+        upstream.forward(source, *arguments, **named)
     nodes = prune_subsample_sites(tracer.trace).nodes
 
     priors, derived = ours.priors(values, rows), ours.derived(values)
@@ -148,7 +154,7 @@ def verified_sites(model: Any) -> list[str]:
             same = same and _same(biject_to(node["fn"].support)(values[name]), values[name].exp())
             same = same and node["fn"].shape() == shapes[name]
         else:
-            same = _has_parameters(node["fn"], (NegativeBinomial,), dispersion, mean) and not node["value"].any()
+            same = _has_parameters(node["fn"], (NegativeBinomial,), dispersion, mean) and _same(node["value"], counts)
         if name not in derived:
             scale = source.n_obs / len(rows) if name == "data_target" or ours.sites[name].is_local else 1
             same = same and node["mask"] is None and math.isclose(float(node["scale"]), scale)

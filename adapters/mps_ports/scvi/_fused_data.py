@@ -67,16 +67,17 @@ class FusedData(pl.LightningDataModule):
         super().__init__()
         # The device-backed splitter's own setup would make the counts dense.
         DataSplitter.setup(splitter)
-        self._description, self._seed, self._rows = description, seed, rows_per_step(splitter)
+        self._splitter, self._description, self._seed = splitter, description, seed
+        self.rows = rows_per_step(splitter)
         self.adata_manager, self.n_train, self.n_val = splitter.adata_manager, splitter.n_train, splitter.n_val
         is_sorted = isinstance(splitter, DeviceBackedDataSplitter)
         split = splitter.train_idx, splitter.val_idx, splitter.test_idx
         self.train_idx, self.val_idx, self.test_idx = (np.sort(rows) if is_sorted else rows for rows in split)
         self._in_order = np.sort(self.train_idx)
-        self.steps = self.n_train // self._rows if splitter.drop_last else -(-self.n_train // self._rows)
+        self.steps = self.n_train // self.rows if splitter.drop_last else -(-self.n_train // self.rows)
 
     def _plan(self, rows: np.ndarray) -> list[_svi.Minibatch]:
-        steps = [rows[step * self._rows :][: self._rows] for step in range(self.steps)]
+        steps = [rows[step * self.rows :][: self.rows] for step in range(self.steps)]
         return _svi.plan_minibatches(
             steps, self.n_train, self._description.keys, self._description.group, self._description.device
         )
@@ -90,12 +91,25 @@ class FusedData(pl.LightningDataModule):
         return self._seed + (self.trainer.current_epoch if self.trainer else 0)
 
     def minibatches(self) -> list[_svi.Minibatch]:
-        if self._rows == self.n_train:
+        if self.rows == self.n_train:
             return self._full_batch
         return self._plan(np.random.default_rng(self.epoch_seed).permutation(self._in_order))
 
     def train_dataloader(self) -> _Epoch:
         return _Epoch(self)
+
+    def _upstream_loader(self, rows: np.ndarray, method: Any) -> Any:
+        splitter = self._splitter
+        if isinstance(splitter, DeviceBackedDataSplitter):
+            return splitter._make_dataloader(splitter._get_tensor_dict(rows, splitter.device), shuffle=False)
+        return method()
+
+    def val_dataloader(self) -> Any:
+        """Upstream's plan has no validation step, so only callbacks ask for this."""
+        return self._upstream_loader(self.val_idx, self._splitter.val_dataloader)
+
+    def test_dataloader(self) -> Any:
+        return self._upstream_loader(self.test_idx, self._splitter.test_dataloader)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch

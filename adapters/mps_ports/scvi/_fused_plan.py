@@ -13,7 +13,8 @@ from scvi.train import PyroTrainingPlan
 
 from mps_ops import _svi
 
-from ._description import NotCovered
+from ._capacity import check_pyro_step
+from ._description import NotCovered, check_model, require
 from ._guard import DivergenceGuard
 from ._guide import GuideParameters
 from ._history import LateHistory
@@ -55,8 +56,8 @@ class FusedPlan(PyroTrainingPlan):
         self._guide, self._adam, self._start, self._guard, self._watched = guide, optimiser, start, guard, watched
         self._fit: _svi.Fit | None = None
         self._history, self._read_at = LateHistory(), time.monotonic()
-        # The number of steps taken and read, and the number taken by the end of each epoch.
-        self._taken, self._read, self._epoch_ends = 0, 0, [0]
+        # The number of steps before each epoch, and in the latest step the number of rows.
+        self._epoch_ends, self._rows = [0], 1
 
     @property
     def n_obs_training(self) -> int | None:
@@ -68,11 +69,21 @@ class FusedPlan(PyroTrainingPlan):
         self._n_obs_training = count
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return _StepCounter([self._dummy_param], {"lr": self._adam.settings.lr})
+        return super().configure_optimizers() if self._watched else _StepCounter([self._dummy_param], {})
+
+    def log(self, *arguments: Any, batch_size: int | None = None, **options: Any) -> None:
+        """Lightning would load the batch to find its size."""
+        super().log(*arguments, batch_size=batch_size or self._rows, **options)
+
+    def _priors(self) -> list[tuple[int, int]]:
+        return [(id(buffer), buffer._version) for buffer in self.module.model.buffers()]
+
+    def note_priors(self) -> None:
+        self._noted_priors = self._priors()
 
     def on_train_start(self) -> None:
         self._fit = self._start()
-        self._adam.copy_to(self._fit.state)
+        self._adam.share(self._fit.state)
         self._generator = torch.Generator(self._fit.state.noise.device)
         self._guard.is_active = False
         self._take_parameters(self._fit)
@@ -85,27 +96,33 @@ class FusedPlan(PyroTrainingPlan):
         if self._fit:
             self._generator.manual_seed(self.trainer.datamodule.epoch_seed)
 
-    def heed_callbacks(self) -> None:
-        """A callback may have moved, frozen or hooked the parameters."""
+    def heed_callbacks(self, batch: Any) -> None:
+        """Follow a callback that has set parameters or the learning rate. Leave any other change to Pyro."""
+        self._rows = len(batch.minibatch.rows)
         if not (self._fit and self._watched):
             return
-        if not self._guide.is_view(self._fit.state.parameters):
-            self._take_parameters(self._fit)
         try:
+            check_model(self.module.model)
+            require(self._priors() == self._noted_priors, "a callback has changed a prior")
             self._guide.check_plain()
+            self._fit.state.adam = self._adam.settings()
         except NotCovered as reason:
             log_pyro_path("Training goes on", reason)
             self.finish()
             self._guard.is_active = True
+            check_pyro_step(self.trainer.datamodule.rows, self.module.model.n_vars, self.device)
+            return
+        if not self._guide.is_still_viewed():
+            self._take_parameters(self._fit)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, torch.Tensor] | None:
         if not (fit := self._fit):
             return super().training_step(batch, batch_idx)
         fit.state.noise.normal_(generator=self._generator)
         fit.step(batch.minibatch)
-        self._taken += 1
         self.optimizers().step()
         if self._watched:
+            self._adam.count(fit.state)
             self.training_step_outputs.append({"loss": torch.tensor(self._read_losses(fit))})
             return self.training_step_outputs[-1]
         if fit.is_full or (fit.state.noise.is_cpu and time.monotonic() > self._read_at + _CPU_SECONDS):
@@ -113,19 +130,17 @@ class FusedPlan(PyroTrainingPlan):
         return None
 
     def _read_losses(self, fit: _svi.Fit) -> list[float]:
-        losses, self._read_at = fit.read_losses(), time.monotonic()
-        for step, loss in enumerate(losses, self._read):
-            if not math.isfinite(loss):
-                self._guard.stop(self.trainer, bisect.bisect_right(self._epoch_ends, step) - 1)
-                break
-        self._read += len(losses)
+        new, self._read_at = fit.read_losses(), time.monotonic()
+        if fit.losses and not math.isfinite(fit.losses[-1]):
+            step = next(step for step, loss in enumerate(fit.losses) if not math.isfinite(loss))
+            self._guard.stop(self.trainer, bisect.bisect_right(self._epoch_ends, step) - 1)
         if not self._watched:
-            self._history.add(losses, self.trainer)
-        return losses
+            self._history.update(fit.losses, self._epoch_ends, self.trainer)
+        return new
 
     def on_train_epoch_end(self) -> None:
-        self._history.end_epoch(self.current_epoch, self._taken - self._epoch_ends[-1])
-        self._epoch_ends.append(self._taken)
+        if self._fit:
+            self._epoch_ends.append(self._fit.taken)
         if self._watched:
             super().on_train_epoch_end()
 
@@ -135,7 +150,7 @@ class FusedPlan(PyroTrainingPlan):
             self._read_losses(fit)
             if fit.undo_if_not_finite():
                 self._guard.stop(self.trainer, self.current_epoch)
-            self._adam.copy_from(fit.state)
+            self._adam.count(fit.state)
 
     def finish(self) -> None:
         """Give the parameters back, and free the counts."""
@@ -145,8 +160,11 @@ class FusedPlan(PyroTrainingPlan):
         self._fit = None
 
 
-class FinishFirst(Callback):
-    """Goes before all other callbacks, so that they find the run complete however it ends."""
+class BeforeCallbacks(Callback):
+    """Sees the priors before any other callback does, and lets them find the run complete however it ends."""
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        pl_module.note_priors()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         pl_module.finish()
@@ -155,8 +173,8 @@ class FinishFirst(Callback):
         pl_module.finish()
 
 
-class HeedCallbacks(Callback):
+class AfterCallbacks(Callback):
     """Goes after the user's callbacks, and before the guard."""
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: object) -> None:
-        pl_module.heed_callbacks()
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: object) -> None:
+        pl_module.heed_callbacks(batch)

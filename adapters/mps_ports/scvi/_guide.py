@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from mps_ops import _svi
 
-from ._description import arguments_without_counts, require
+from ._description import batch_without_counts, require
 from ._parameters import is_covered
 
 
@@ -23,15 +23,28 @@ def check_kind(model: Any) -> None:
     require(model.module.model.ones.dtype == torch.float32, "it is not in float32")
 
 
+def rows_to_start_from(model: Any) -> np.ndarray:
+    """Two rows are enough to create the parameters, unless there are initial values for all rows."""
+    initial = getattr(model.module.model, "np_init_vals", {}).values()
+    whole = any(np.shape(values)[:1] == (model.adata.n_obs,) for values in initial)
+    return np.arange(model.adata.n_obs)[: None if whole else 2]
+
+
+@torch.no_grad()
+def create_parameters(model: Any, rows: np.ndarray) -> None:
+    """A guide makes its parameters when it first runs."""
+    arguments, named = model.module._get_fn_args_from_batch(batch_without_counts(model, rows))
+    model.module.guide(*arguments, **named)
+
+
 class GuideParameters:
     """Each site's locations and then each site's scales, in the order of the description."""
 
     def __init__(self, model: Any, description: _svi.CountModel) -> None:
         guide = model.module.guide
         if guide.prototype_trace is None:
-            with torch.no_grad():
-                guide(*arguments_without_counts(model, np.arange(model.adata.n_obs)))
-        self._description, found = description, dict(guide.named_parameters())
+            create_parameters(model, np.arange(model.adata.n_obs))
+        self._guide, self._description, found = guide, description, dict(guide.named_parameters())
         shapes = {
             f"{kind}.{name}_unconstrained": site.shape
             for kind in ("locs", "scales")
@@ -42,6 +55,8 @@ class GuideParameters:
         self.parameters: list[Parameter] = [found[name] for name in shapes]
 
     def check_plain(self) -> None:
+        require(is_covered(self._guide), "the guide's forward method is replaced or hooked")
+        require({*self._guide.parameters()} == {*self.parameters}, "some parameters were replaced")
         require(all(p.requires_grad for p in self.parameters), "some parameters are frozen")
         hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.parameters)
         require(not hooked, "some parameters have gradient hooks")
@@ -58,9 +73,10 @@ class GuideParameters:
         """Make each parameter a view of ``matrix``, so that the module is always up to date."""
         for parameter, piece in zip(self.parameters, self.pieces(matrix), strict=True):
             parameter.data, parameter.grad = piece, None
+        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
 
-    def is_view(self, matrix: Tensor) -> bool:
-        return self.parameters[0].data_ptr() == matrix.data_ptr()
+    def is_still_viewed(self) -> bool:
+        return self._addresses == [parameter.data_ptr() for parameter in self.parameters]
 
     def separate(self) -> None:
         for parameter in self.parameters:

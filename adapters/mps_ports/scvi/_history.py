@@ -1,10 +1,11 @@
 """Report losses that arrive a block of steps late, without Lightning's and pandas' work for each epoch."""
 
-import collections
+import itertools
 import math
 import statistics
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from scvi.train._progress import ProgressBar
@@ -13,37 +14,33 @@ METRIC = "elbo_train"
 
 
 class LateHistory:
-    """Writes each epoch's mean loss to scvi-tools' default logger and to the progress bar."""
+    """Writes each epoch's mean loss to scvi-tools' default logger and to the progress bar.
+
+    If Ctrl-C cuts an update short, the next one makes up for it.
+    """
 
     def __init__(self) -> None:
-        self._losses: collections.deque[float] = collections.deque()
-        self._unfinished: collections.deque[tuple[int, int]] = collections.deque()
-        self._failed = False
+        self._means: list[float] = []
+        self._written = 0
 
-    def end_epoch(self, epoch: int, steps: int) -> None:
-        if steps:
-            self._unfinished.append((epoch, steps))
-
-    def add(self, losses: list[float], trainer: Any) -> None:
-        self._losses.extend(losses)
-        means = {}
-        while self._unfinished and self._unfinished[0][1] <= len(self._losses) and not self._failed:
-            epoch, steps = self._unfinished.popleft()
-            own = [self._losses.popleft() for _ in range(steps)]
-            self._failed = not all(map(math.isfinite, own))
-            means[epoch] = math.nan if self._failed else statistics.fmean(own)
-        if not means:
+    def update(self, losses: list[float], epoch_ends: list[int], trainer: Any) -> None:
+        """``epoch_ends`` holds the number of steps before each epoch."""
+        for start, stop in itertools.pairwise(epoch_ends[len(self._means) :]):
+            if stop > len(losses) or (self._means and math.isnan(self._means[-1])):
+                break
+            own = losses[start:stop]
+            self._means.append(statistics.fmean(own) if own and all(map(math.isfinite, own)) else math.nan)
+        if self._written == len(self._means):
             return
-        *earlier, (epoch, latest) = means.items()
-        trainer.progress_bar_metrics[METRIC] = latest
-        trainer.callback_metrics[METRIC] = trainer.logged_metrics[METRIC] = torch.tensor(latest)
+        trainer.progress_bar_metrics[METRIC] = self._means[-1]
+        trainer.callback_metrics[METRIC] = trainer.logged_metrics[METRIC] = torch.tensor(self._means[-1])
         for logger in trainer.loggers:
-            # The logger makes the table, so that it has the types that it has upstream.
-            logger.log_metrics({METRIC: latest, "epoch": epoch}, trainer.global_step)
-            table = logger.history[METRIC]
-            if earlier:
-                block = pd.Series(dict(earlier)).to_frame(METRIC).astype(table.dtypes).rename_axis(table.index.name)
-                logger.history[METRIC] = pd.concat([table, block]).sort_index()
+            if METRIC not in logger.history:
+                # The logger starts the table, so that it has the types that it has upstream.
+                logger.log_metrics({METRIC: self._means[0], "epoch": 0}, trainer.global_step)
+            table = pd.DataFrame({METRIC: self._means}, pd.Index(np.arange(len(self._means)), name="epoch"))
+            logger.history[METRIC] = table.astype(logger.history[METRIC].dtypes)
+        self._written = len(self._means)
 
 
 class ThrottledProgressBar(ProgressBar):
@@ -59,7 +56,8 @@ class ThrottledProgressBar(ProgressBar):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._show_metrics(trainer, pl_module)
-        self.main_progress_bar.update()
+        if self.is_enabled:
+            self.main_progress_bar.update()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._show_metrics(trainer, pl_module)

@@ -13,6 +13,7 @@ import torch
 from anndata import AnnData
 from cell2location.models import Cell2location, RegressionModel
 from pyro.infer.autoguide import AutoNormal
+from scvi.dataloaders import DataSplitter
 from scvi.model._utils import get_max_epochs_heuristic, parse_device_args
 
 from scvi import REGISTRY_KEYS
@@ -21,11 +22,12 @@ from .._files import staged
 from ._accelerator import with_accelerator, without_mps_warning
 from ._checkpoints import ATTRIBUTE as CHECKPOINT_ATTRIBUTE
 from ._checkpoints import Checkpoints
-from ._description import NotCovered
+from ._description import NotCovered, batch_without_counts
 from ._distributions import Softplus, use_accurate_softplus
 from ._export import posterior_summaries
 from ._fused_plan import log_pyro_path
 from ._guard import DivergenceGuard
+from ._guide import create_parameters, rows_to_start_from
 from ._parameters import ParameterScope
 from ._pyro_models import StockLocationModel, StockReferenceModel, cast_buffers, ported
 from ._runner import runner_class
@@ -42,6 +44,12 @@ def _named(method: Method, owner: object, args: tuple[Any, ...], kwargs: dict[st
     return dict(**dict(zip(names, args, strict=True)), **kwargs)
 
 
+def _would_scramble_locations(model: Any, options: dict[str, Any]) -> bool:
+    """Upstream shuffles a minibatch of all rows, and Pyro does not shuffle their parameters with them."""
+    whole = (options.get("batch_size") or 0) >= model.adata.n_obs and options.get("train_size", 1) == 1
+    return whole and model._data_splitter_cls is DataSplitter and bool(model.module.list_obs_plate_vars["sites"])
+
+
 def _training(upstream: Method) -> Method:
     default_epochs = inspect.signature(upstream).parameters["max_epochs"].default
 
@@ -54,12 +62,14 @@ def _training(upstream: Method) -> Method:
         if checkpoints and checkpoints.epochs_done:
             total = options.get("max_epochs", default_epochs) or get_max_epochs_heuristic(self.adata.n_obs, 1000)
             options["max_epochs"] = max(0, total - checkpoints.epochs_done) if total > 0 else total
-        if self.module.list_obs_plate_vars["sites"] and (options.get("batch_size") or 0) >= self.adata.n_obs:
-            # Upstream would shuffle the counts, and Pyro would not shuffle the locations' parameters with them.
+        if _would_scramble_locations(self, options):
             options["batch_size"] = None
-        options["callbacks"] = list(options.get("callbacks") or ())
+        options["callbacks"], fused = list(options.get("callbacks") or ()), options.pop("fused", True)
+        if fused and options.get("training_plan") is not None:
+            fused = False
+            log_pyro_path("Training runs", NotCovered("it was given a training plan"))
         runner = runner_class(type(self)._train_runner_cls)
-        self._train_runner_cls = functools.partial(runner, guard, checkpoints, options.pop("fused", True))
+        self._train_runner_cls = functools.partial(runner, guard, checkpoints, fused)
         try:
             with self._scope, guard.cleanup, without_mps_warning():
                 upstream(self, **options)
@@ -117,20 +127,11 @@ def _saving(upstream: Method) -> Method:
 class _WhileLoading:
     """To create the guide's parameters, scvi-tools runs it on two rows or, before 1.5, trains for a step."""
 
-    module: Any
-    adata: AnnData
+    def _make_data_loader(self, *_: Any, **__: Any) -> Any:
+        return [batch_without_counts(self, rows_to_start_from(self))]
 
-    def _make_data_loader(self, adata: AnnData, **_: Any) -> Any:
-        # Initial values for all locations fit only a batch of all locations.
-        whole = any(
-            np.shape(values)[:1] == (adata.n_obs,) for values in getattr(self.module.model, "np_init_vals", {}).values()
-        )
-        return super()._make_data_loader(adata, batch_size=adata.n_obs if whole else 2)  # type: ignore[misc]
-
-    @torch.no_grad()
     def train(self, **_: Any) -> None:
-        args, kwargs = self.module._get_fn_args_from_batch(next(iter(self._make_data_loader(self.adata))))
-        self.module.guide(*args, **kwargs)
+        create_parameters(self, rows_to_start_from(self))
 
 
 def _loading(bound: Any) -> Any:

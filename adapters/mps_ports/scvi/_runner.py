@@ -21,7 +21,7 @@ from ._capacity import can_stay_resident, check_pyro_step
 from ._checkpoints import Checkpoints
 from ._description import NotCovered, describe, require, verified_sites
 from ._fused_data import FusedData, check_splitter, rows_per_step
-from ._fused_plan import FinishFirst, FusedPlan, HeedCallbacks, log_pyro_path
+from ._fused_plan import AfterCallbacks, BeforeCallbacks, FusedPlan, log_pyro_path
 from ._guard import DivergenceGuard
 from ._guide import GuideParameters, check_kind
 from ._history import ThrottledProgressBar
@@ -100,7 +100,6 @@ class _Runner(TrainRunner):
         )
         require(trainer.precision == "32-true", f"its precision is {trainer.precision}")
         _check_plan(plan)
-        require(plan.module is model.module, "its training plan has another module")
         check_splitter(splitter)
         check_kind(model)
         device = torch.empty(0, device=trainer.strategy.root_device).device
@@ -123,13 +122,13 @@ class _Runner(TrainRunner):
 
         def start() -> _svi.Fit:
             on_device = _svi.Counts(_by_rows(counts), largest, device, resident)
-            return _svi.Fit(description, on_device, optimiser.settings, kernel, plan.scale_elbo, unread)
+            return _svi.Fit(description, on_device, optimiser.settings(), kernel, plan.scale_elbo, unread)
 
         self.data_splitter = FusedData(splitter, description, self._seed())
         self.training_plan = FusedPlan(plan, guide, optimiser, start, self._guard, watched)
-        callbacks.insert(callbacks.index(self._guard), HeedCallbacks())
+        callbacks.insert(callbacks.index(self._guard), AfterCallbacks())
         throttled = (ThrottledProgressBar(c.refresh_rate) if type(c) is ProgressBar else c for c in callbacks)
-        trainer.callbacks = [FinishFirst(), *throttled]
+        trainer.callbacks = [BeforeCallbacks(), *throttled]
 
     def _update_history(self) -> None:
         self._history_is_kept = True
@@ -139,8 +138,8 @@ class _Runner(TrainRunner):
         self._prepare()
         try:
             super().__call__()
-        except (KeyboardInterrupt, SystemExit):
-            # Lightning turns Ctrl-C into SystemExit. The model is left as at the end of a run.
+        except BaseException:
+            # After Ctrl-C or an error, the model is left as at the end of a run.
             if self.trainer.global_step:
                 if not self._history_is_kept:
                     self._update_history()

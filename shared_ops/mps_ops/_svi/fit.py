@@ -24,7 +24,8 @@ class Fit:
     ) -> None:
         self.state = State(model, adam, loss_scale, most_unread)
         self._step = (KernelStep if kernel else PlainStep)(model, counts, self.state)
-        self.unread = 0
+        self.losses: list[float] = []
+        self.taken = 0
 
     @staticmethod
     def bytes_needed(model: CountModel, rows: int, kernel: bool) -> int:
@@ -34,8 +35,12 @@ class Fit:
         return 4 * (_VECTORS + _PLAIN_VECTORS) * model.size + _PLAIN_BYTES
 
     @property
+    def _unread(self) -> int:
+        return self.taken - len(self.losses)
+
+    @property
     def is_full(self) -> bool:
-        return self.unread == self.state.losses.shape[0]
+        return self._unread == self.state.losses.shape[0]
 
     def set_parameters(self, parameters: Tensor) -> None:
         self.state.parameters.copy_(parameters)
@@ -47,13 +52,14 @@ class Fit:
         if self.is_full:
             raise RuntimeError("There is no room for another loss. Call read_losses first.")
         self.state.steps += 1
-        self._step(minibatch, self.unread)
-        self.unread += 1
+        self._step(minibatch, self._unread)
+        self.taken += 1
 
     def read_losses(self) -> list[float]:
-        """The losses since the last call, which makes the host wait. All after one that is not finite are NaN."""
-        count, self.unread = self.unread, 0
-        return self.state.losses.tolist()[:count] if count else []
+        """Wait for the new losses, and add them to ``losses``. All after one that is not finite are NaN."""
+        new = self.state.losses.tolist()[: self._unread] if self._unread else []
+        self.losses += new
+        return new
 
     def undo_if_not_finite(self) -> bool:
         """No loss has vouched for the last update. If it left a parameter that is not finite, take it back."""

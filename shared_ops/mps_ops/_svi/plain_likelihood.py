@@ -15,7 +15,7 @@ from .minibatches import Minibatch
 
 # Counts at a time: for each CPU thread's cache, and for temporaries of 16 MB.
 _CPU_BLOCK, _LARGE_BLOCK = 2**19, 2**22
-_SMALL_COUNT = 64
+_SMALL_COUNT, _TALLY_BLOCK = 64, 2**21
 
 Factors = Sequence[tuple[Tensor, Tensor]]
 
@@ -23,20 +23,19 @@ Factors = Sequence[tuple[Tensor, Tensor]]
 def _tally(counts: Counts, words: Tensor, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each gene and count above zero that these lines hold, and how often."""
     starts = torch.arange(counts.genes, dtype=torch.int32) * (_SMALL_COUNT + 1)
-    small, large = torch.zeros(counts.genes * (_SMALL_COUNT + 1), dtype=torch.int64), []
-    for piece in slices(len(lines), _LARGE_BLOCK // counts.genes):
+    small = torch.zeros(counts.genes * (_SMALL_COUNT + 1), dtype=torch.int64)
+    # Larger counts are listed, by a key that holds the gene and the count.
+    keys = times = small.new_zeros(0)
+    for piece in slices(len(lines), _TALLY_BLOCK // counts.genes):
         x = counts.unpacked(words.index_select(0, lines[piece]), torch.int32)
         rows, genes = (x >= _SMALL_COUNT).nonzero(as_tuple=True)
-        large.append(genes * 2**32 + x[rows, genes])
+        keys, places = torch.cat([keys, genes * 2**32 + x[rows, genes]]).unique(return_inverse=True)
+        times = torch.zeros_like(keys).index_add_(0, places, torch.cat([times, torch.ones_like(genes)]))
         small += x.clamp_(max=_SMALL_COUNT).add_(starts).flatten().bincount(minlength=len(small))
     table = small.view(counts.genes, -1)[:, 1:-1]
     genes, values = table.nonzero(as_tuple=True)
-    keys, times = torch.cat(large).unique(return_counts=True)
-    return (
-        torch.cat([genes, keys // 2**32]),
-        torch.cat([values + 1, keys % 2**32]),
-        torch.cat([table[genes, values], times]),
-    )
+    small_times = table[genes, values]
+    return torch.cat([genes, keys // 2**32]), torch.cat([values + 1, keys % 2**32]), torch.cat([small_times, times])
 
 
 class _Sums:
@@ -90,9 +89,10 @@ def likelihood(
         if not words.is_cpu:
             sums = _Sums(dispersions[row])
         else:
-            if row not in minibatch.cache:
-                minibatch.cache[row] = _tally(counts, words, lines[first : first + size])
-            sums = _TalliedSums(dispersions[row], *minibatch.cache[row])
+            tally = minibatch.cache.get(row) or _tally(counts, words, lines[first : first + size])
+            if minibatch.weight == 1:  # only a full batch comes again
+                minibatch.cache[row] = tally
+            sums = _TalliedSums(dispersions[row], *tally)
         for piece in slices(size, height):
             block = slice(first + piece.start, first + piece.stop)
             x = counts.unpacked(words.index_select(0, lines[block]), dispersions.dtype).contiguous()
