@@ -1,7 +1,9 @@
 """What ``train`` offers upstream, on the fused step."""
 
+import gc
 import os
 import signal
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -290,7 +292,19 @@ def test_a_callback_can_load_the_validation_rows_and_log_without_loading_the_bat
     assert model.history["rows_epoch"].iloc[0, 0] == 8
 
 
-def test_training_frees_the_counts_and_leaves_separate_parameters(build):
-    model = trained(build, Cell2locationMPS, 1, accelerator="cpu")
-    assert model.trainer.lightning_module._fit is None
+@each_model
+def test_training_frees_the_counts_at_once_and_leaves_separate_parameters(build, cls, device, monkeypatch):
+    uploads, real = [], _svi.Counts._upload
+
+    def upload(*arguments):
+        uploads.append(weakref.ref(words := real(*arguments)))
+        return words
+
+    monkeypatch.setattr(_svi.Counts, "_upload", upload)
+    gc.disable()
+    try:
+        model = trained(build, cls, 1, accelerator=device.type)
+        assert uploads[-1]() is None
+    finally:
+        gc.enable()
     assert all(p.untyped_storage().nbytes() == 4 * p.numel() for p in model.module.parameters())

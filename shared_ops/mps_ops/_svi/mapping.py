@@ -146,16 +146,18 @@ class _Kernels:
         self._by_means = draw.values.new_empty(model.spots, model.types)
         self._pulls, self._terms = draw.values.new_empty(2, model.spots)
         self._scratch = draw.values.new_empty(0)
-        self._partial_sums = functools.lru_cache(maxsize=1)(self._cut_scratch)
+        self._groups, self._parts = 0, (self._scratch, self._scratch)
         values = model.split(draw.values)
         self._loadings, self._x = values[_LOADINGS].T, values["x_fr_group2fact"]
         self._by_x = model.split(draw.gradient)["x_fr_group2fact"]
 
-    def _cut_scratch(self, groups: int) -> tuple[Tensor, ...]:
-        sizes = self._model.scratch_sizes(groups)
-        if len(self._scratch) < sum(sizes):
-            self._scratch = self._scratch.new_empty(sum(sizes))
-        return self._scratch[: sum(sizes)].split(sizes)
+    def _partial_sums(self, groups: int) -> tuple[Tensor, Tensor]:
+        if groups != self._groups:
+            by_spot, by_gene = self._model.scratch_sizes(groups)
+            if len(self._scratch) < by_spot + by_gene:
+                self._scratch = self._scratch.new_empty(by_spot + by_gene)
+            self._groups, self._parts = groups, (self._scratch[:by_spot], self._scratch[by_spot:])
+        return self._parts
 
     def __call__(self, minibatch: Minibatch) -> Tensor:
         model, draw, layout, launch = self._model, self._draw, self._layout, self._launch
