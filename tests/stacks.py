@@ -1,15 +1,17 @@
 """Small images, configurations and models for the tests of the CAREamics port."""
 
+import typing
+
 import numpy as np
 import torch
 
 from careamics import config as configs
 
 ALGORITHMS = ["n2v", "n2v2", "structn2v", "care", "n2n"]
-# careamics 0.2 has two directions, under another name.
-_HAS_CROSS = "struct_n2v_axes" in getattr(configs, "create_advanced_n2v_config", lambda: None).__annotations__
-_STRUCT = "struct_n2v_axes" if _HAS_CROSS else "struct_n2v_axis"
-DIRECTIONS = ["horizontal", "vertical", "cross", "square"][: 4 if _HAS_CROSS else 2]
+# Releases differ in the name of structN2V's direction and in its values.
+_HINTS = getattr(configs, "create_advanced_n2v_config", lambda: None).__annotations__
+_STRUCT = "struct_n2v_axes" if "struct_n2v_axes" in _HINTS else "struct_n2v_axis"
+DIRECTIONS = [direction for direction in typing.get_args(_HINTS.get(_STRUCT)) if direction != "none"]
 
 
 def image(*shape, seed=0):

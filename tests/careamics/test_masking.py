@@ -34,6 +34,11 @@ def test_a_seed_gives_upstreams_masks_voxel_for_voxel(mps, algorithm, direction,
     assert None not in _masking._variants.values()
 
 
+@pytest.mark.parametrize("shape", [(4, 9, 20), (8, 8), (16, 16)])
+def test_patches_with_few_spots_still_get_this_releases_kind_of_mask(mps, shape):
+    assert_same_masks(*maskers(roi_size=7, masked_pixel_percentage=0.2), torch.ones(1, 99, 1, *shape), mps)
+
+
 def test_upstreams_code_serves_where_ours_differs(mps, monkeypatch, caplog):
     monkeypatch.setattr(_masking, "_variants", {})
     monkeypatch.setattr(_masking.Settings, "of", lambda _: _masking.Settings(False, 5.0, 3, None))

@@ -6,6 +6,7 @@ It touches a few hundred voxels, so here it happens before the batch is uploaded
 
 import copy
 import logging
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ._wrapping import Method, wrapped
 
 _LOG = logging.getLogger("mps_ports")
 _READY = "_mps_ports_masked"
+_SPOTS_TO_COMPARE = 50
 
 # The value of ``changed_only`` that gives upstream's masks, or None if neither does.
 _variants: dict[tuple[Any, ...], bool | None] = {}
@@ -40,8 +42,9 @@ def _upstreams(upstream: Method, masker: Any, batch: Tensor, rng: torch.Generato
 
 def _find_variant(upstream: Method, masker: Any, settings: Settings, shape: torch.Size) -> bool | None:
     """Releases differ in whether the mask holds a spot that kept its value, so the sample has a flat part."""
-    sample = torch.rand(2, 1, *shape, generator=torch.Generator().manual_seed(0))
-    sample[0] = 1
+    images = math.ceil(_SPOTS_TO_COMPARE / (shape.numel() * settings.percentage / 100))
+    sample = torch.rand(2 * images, 1, *shape, generator=torch.Generator().manual_seed(0))
+    sample[:images] = 1
     expected = _upstreams(upstream, masker, sample, torch.Generator().manual_seed(1))
     for changed_only in (False, True):
         ours = with_blind_spots(sample.numpy(), settings, torch.Generator().manual_seed(1), changed_only)
