@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -42,11 +43,11 @@ def holds_every_file(wheel: Path, clone: Path) -> None:
         raise ValueError(f"{wheel.name} is not pure Python.")
 
 
-def resolves_for_a_mac(wheel: Path, extras: str, *options: object) -> None:
+def resolves_to_wheels(wheel: Path, extras: str, *options: object) -> None:
     """The releases that an installer would pick must have wheels. It would not go back to older ones that do."""
     variables = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
-    for python in ("3.11", "3.12", "3.13"):
-        resolve = ["pip", "compile", "-", "--python-platform=aarch64-apple-darwin", f"--python-version={python}"]
+    for platform, python in itertools.product(("aarch64-apple-darwin", "linux"), ("3.11", "3.12", "3.13")):
+        resolve = ["pip", "compile", "-", f"--python-platform={platform}", f"--python-version={python}"]
         picked = uv(*resolve, *options, input=f"{wheel}[{extras}]", env=variables)
         uv(*resolve, *_WHEELS_ONLY, input=picked, env=variables)
 
@@ -98,9 +99,9 @@ def main() -> None:
             "files of the wheel": functools.partial(holds_every_file, wheel, clone)
         }
         for name in PROJECT["project"]["optional-dependencies"]:
-            checks[f"macOS arm64, extra {name}"] = functools.partial(resolves_for_a_mac, wheel, name)
-        pinned = functools.partial(resolves_for_a_mac, wheel, "all,dev", "--constraint", clone / "constraints.txt")
-        checks["macOS arm64, the pins of run.py"] = pinned
+            checks[f"macOS arm64 and Linux, extra {name}"] = functools.partial(resolves_to_wheels, wheel, name)
+        pinned = functools.partial(resolves_to_wheels, wheel, "all,dev", "--constraint", clone / "constraints.txt")
+        checks["macOS arm64 and Linux, the pins of run.py"] = pinned
         for source, url in {"wheel": wheel.as_uri(), "git": f"git+{clone.as_uri()}"}.items():
             for extra in (None, *RECIPES):
                 name = f"install from {source}, {f'extra {extra}' if extra else 'base'}"

@@ -35,9 +35,15 @@ def slide(monkeypatch):
 
 
 def denoiser(monkeypatch):
+    from mps_ports.careamics import CAREamistMPS
     from stacks import configuration, image
 
-    return {"config": configuration(), "stack": image(16, 32, 32), "other": image(4, 8, 8)}
+    return {
+        "config": configuration(),
+        "stack": image(16, 32, 32),
+        "other": image(4, 8, 8),
+        "CAREamistMPS": CAREamistMPS,
+    }
 
 
 def detector(monkeypatch):
