@@ -28,3 +28,17 @@ def capacity(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
+
+
+def free(device: torch.device) -> int:
+    """What torch has cached counts as free. A Mac's GPU shares its memory with every other program."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    available = psutil.virtual_memory().available
+    if device.type != "mps":
+        return available
+    # macOS compresses idle programs to make room, so half of the GPU's share can always be had.
+    share = torch.mps.recommended_max_memory()
+    room = min(share, max(share // 2, available + torch.mps.driver_allocated_memory()))
+    return room - torch.mps.current_allocated_memory()

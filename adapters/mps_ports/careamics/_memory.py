@@ -1,16 +1,14 @@
-"""How much memory a device has, and how much the UNet needs."""
+"""How much memory the UNet needs."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
 import torch
 
+from .._memory import BUDGET, capacity, free, users_budget
 from ._tiles import Geometry
 
-BUDGET = "MPS_PORTS_MEMORY_GB"
 # Values per voxel at the peak of a prediction, in units of the top level's channels, with a convolution's
 # workspace and the gaps in torch's cache.
 _PEAK_WIDTHS = {2: 7, 3: 6}
@@ -28,38 +26,6 @@ def release(device: torch.device) -> None:
         getattr(torch, device.type).empty_cache()
 
 
-def _users_budget() -> float | None:
-    if not (text := os.environ.get(BUDGET)):
-        return None
-    try:
-        gigabytes = float(text)
-    except ValueError:
-        gigabytes = math.nan
-    if not 0 < gigabytes < math.inf:
-        raise ValueError(f"{BUDGET} must be a positive number of gigabytes, not {text!r}.")
-    return gigabytes * 1e9
-
-
-def _capacity(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
-
-
-def _free(device: torch.device) -> int:
-    """What torch has cached counts as free. A Mac's GPU shares its memory with every other program."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    available = psutil.virtual_memory().available
-    if device.type != "mps":
-        return available
-    # macOS compresses idle programs to make room, so half of the GPU's share can always be had.
-    share = _capacity(device)
-    room = min(share, max(share // 2, available + torch.mps.driver_allocated_memory()))
-    return room - torch.mps.current_allocated_memory()
-
-
 def bytes_per_voxel(unet: Any) -> int:
     return 4 * unet.final_conv.in_channels * _PEAK_WIDTHS[Geometry.of(unet).dimensions]
 
@@ -71,7 +37,7 @@ def most_voxels(unet: Any, device: torch.device) -> int:
     cost = bytes_per_voxel(unet)
     if device.type == "cpu" and not torch.backends.mkldnn.is_available():
         cost += 4 * width * 3**geometry.dimensions  # a convolution then copies its input once for each weight
-    fitting = int((_users_budget() or _free(device) / 2) / cost)
+    fitting = int((users_budget() or free(device) / 2) / cost)
     return min(fitting, useful, _MOST_ELEMENTS // width)
 
 
@@ -102,13 +68,13 @@ def _kept_per_voxel(unet: Any) -> float:
 
 def check_batch_fits(unet: Any, batch: int, patch: Sequence[int], device: torch.device, value_bytes: int) -> None:
     each = _kept_per_voxel(unet) * math.prod(patch) * value_bytes
-    room = _users_budget() or _capacity(device)
+    room = capacity(device)
     if batch * each > room:
         # The backward pass itself needs about half as much again.
         fitting = int(room / (1.5 * each))
         advice = f"a batch_size of {fitting} or less, or " if fitting else ""
         raise MemoryError(
             f"A batch of {batch} patches of {tuple(patch)} cannot fit in memory: it needs over "
-            f"{batch * each / 1e9:.3g} GB, and {BUDGET if _users_budget() else device.type} allows "
+            f"{batch * each / 1e9:.3g} GB, and {BUDGET if users_budget() else device.type} allows "
             f"{room / 1e9:.3g} GB. Try {advice}a smaller patch_size."
         )
