@@ -14,7 +14,14 @@ Cell = tuple[str, int]
 
 # For each port: its page, and for each bar the cells with the other side's time and with ours.
 BARS: dict[str, tuple[str, dict[str, tuple[Cell, Cell]]]] = {
-    "cell2location": ("cell2location.md", {}),
+    "cell2location": (
+        "cell2location.md",
+        {
+            "Mapping epoch": (("Mapping, an epoch |", 1), ("Mapping, an epoch |", 2)),
+            "Regression epoch": (("Regression, an epoch", 1), ("Regression, an epoch", 2)),
+            "Export": (("Export of 1,000 samples", 1), ("Export of 1,000 samples", 2)),
+        },
+    ),
     "CAREamics": (
         "careamics.md",
         {
@@ -87,7 +94,7 @@ def main() -> None:
     axis.set_xlabel("Times faster by the clock, than stock unless a peer is named")
     axis.minorticks_off()
     axis.spines[["top", "right"]].set_visible(False)
-    axis.legend(loc="lower right", frameon=False)
+    axis.legend(loc="center right", frameon=False)
     plt.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
