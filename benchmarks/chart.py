@@ -12,47 +12,41 @@ DOCS = Path(__file__).parents[1] / "docs"
 # The start of a table's row, and a column's position in it.
 Cell = tuple[str, int]
 
-# For each port: its page, and for each bar the cells with the other side's time and with ours.
-BARS: dict[str, tuple[str, dict[str, tuple[Cell, Cell]]]] = {
+# Each port's page, and for each bar the cell with the ratio, or those with the other side's time and ours.
+BARS: dict[str, tuple[str, dict[str, list[Cell]]]] = {
     "cell2location": (
         "cell2location.md",
         {
-            "Mapping epoch": (("Mapping, an epoch |", 1), ("Mapping, an epoch |", 2)),
-            "Regression epoch": (("Regression, an epoch", 1), ("Regression, an epoch", 2)),
-            "Export": (("Export of 1,000 samples", 1), ("Export of 1,000 samples", 2)),
+            "Mapping epoch": [("Mapping, an epoch |", 3)],
+            "Regression epoch": [("Regression, an epoch", 3)],
+            "Export": [("Export of 1,000 samples", 3)],
         },
     ),
     "CAREamics": (
         "careamics.md",
         {
-            "Prediction": (("Stock, the tutorial's tiles", 2), ("Port | the same", 2)),
-            "N2V training step": (("N2V |", 1), ("N2V |", 2)),
-            "structN2V training step": (("structN2V |", 1), ("structN2V |", 2)),
+            "Prediction": [("Stock, the tutorial's tiles", 2), ("Port | the same", 2)],
+            "N2V training step": [("N2V |", 1), ("N2V |", 2)],
+            "structN2V training step": [("structN2V |", 1), ("structN2V |", 2)],
         },
     ),
     "PointNet++": (
         "pyg.md",
         {
-            "fps of a scan, against mps-pointops": (("`fps`, 1,024", 2), ("`fps`, 1,024", 1)),
-            "fps of a batch, against mps-pointops": (("`fps`, half", 2), ("`fps`, half", 1)),
-            "radius in a batch, against mps-pointops": (("`radius` 0.2", 2), ("`radius` 0.2", 1)),
-            "Training step": (("`PointNetConv`, with", 1), ("`PointNetConvMPS`", 1)),
+            "fps of a scan, against mps-pointops": [("`fps`, 1,024", 2), ("`fps`, 1,024", 1)],
+            "fps of a batch, against mps-pointops": [("`fps`, half", 2), ("`fps`, half", 1)],
+            "radius in a batch, against mps-pointops": [("`radius` 0.2", 2), ("`radius` 0.2", 1)],
+            "Training step": [("`PointNetConv`, with", 1), ("`PointNetConvMPS`", 1)],
         },
     ),
     "YOLOX": (
         "yolox.md",
         {
-            "Loss": (("Loss and its backward", 2), ("Loss and its backward", 3)),
-            "Postprocess of 16 images": (
-                ("Postprocess, confidence 0.25 | 16", 2),
-                ("Postprocess, confidence 0.25 | 16", 3),
-            ),
-            "Training step": (("Training step |", 2), ("Training step |", 3)),
-            "Whole inference of 16 images": (("Network and postprocess | 16", 2), ("Network and postprocess | 16", 3)),
-            "Whole inference of one image": (
-                ("Network and postprocess | 1 |", 2),
-                ("Network and postprocess | 1 |", 3),
-            ),
+            "Loss": [("Loss and its backward", 4)],
+            "Postprocess of 16 images": [("Postprocess, confidence 0.25 | 16", 4)],
+            "Training step": [("Training step |", 4)],
+            "Whole inference of 16 images": [("Network and postprocess | 16", 4)],
+            "Whole inference of one image": [("Network and postprocess | 1 |", 4)],
         },
     ),
 }
@@ -63,9 +57,13 @@ def figure_in(page: str, row: str, column: int) -> float:
     return float(re.findall(r"\d[\d,.]*", line.split("|")[column + 1])[0].replace(",", ""))
 
 
+def _gain(theirs: float, ours: float = 1) -> float:
+    return theirs / ours
+
+
 def gains() -> dict[str, dict[str, float]]:
     return {
-        port: {label: figure_in(page, *theirs) / figure_in(page, *ours) for label, (theirs, ours) in bars.items()}
+        port: {label: _gain(*(figure_in(page, *cell) for cell in cells)) for label, cells in bars.items()}
         for port, (page, bars) in BARS.items()
     }
 
