@@ -28,8 +28,8 @@ from ._history import ThrottledProgressBar
 from ._optimiser import PyroAdam
 from ._validation import check_counts
 
-# Losses are read after this many steps, or fewer if they hold this many counts: some seconds of an M1.
-_MOST_UNREAD_STEPS, _MOST_UNREAD_COUNTS = 100, 2**34
+# Losses are read after this many steps, or fewer if they hold this many counts: little enough work for macOS's watchdog.
+_MOST_UNREAD_STEPS, _MOST_UNREAD_COUNTS = 100, 2**32
 
 
 def _check_plan(plan: Any) -> None:
