@@ -53,6 +53,19 @@ def test_bioimageio_exports(make, tmp_path, writer, reader):
 
 
 @needs_bmz
-def test_the_export_passes_its_own_test_on_torch_2_7(make, simulate, tmp_path):
+def test_an_example_that_the_exported_network_could_not_take_is_refused(make, tmp_path):
+    with pytest.raises(ValueError, match=r"multiples of 4.*\(7, 16, 16\)"):
+        make(configuration()).export_to_bmz(tmp_path / "model.zip", "Denoiser", image(7, 16, 16), [], "N2V", "Waves")
+    assert not (tmp_path / "model.zip").exists()
+
+
+@needs_bmz
+def test_the_export_passes_its_own_test_on_torch_2_7(make, simulate, tmp_path, monkeypatch):
+    """Upstream writes the archive even if the network failed to run, so the test's summary must be read."""
+    from careamics.model_io import bmz_io
+
+    summaries, run = [], bmz_io.test_model
+    monkeypatch.setattr(bmz_io, "test_model", lambda *a, **k: summaries.append(run(*a, **k)) or summaries[-1])
     simulate("2.7")
     assert export(train(make(configuration())), tmp_path).exists()
+    assert [summary.status for summary in summaries] == ["passed"], summaries[0].format_md()

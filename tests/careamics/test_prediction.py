@@ -207,6 +207,21 @@ def test_a_3d_tile_without_an_overlap_gets_an_exact_one(ready, caplog):
     assert "needs an overlap of 18" in caplog.text
 
 
+def test_named_tiles_that_are_nearly_all_overlap_get_a_warning(ready, caplog):
+    careamist, _ = ready("YX", depth=2)
+    careamist.predict(image(60, 60), tile_size=(64, 64), tile_overlap=None)
+    assert "predict faster" not in caplog.text
+    careamist.predict(image(124, 124), tile_size=(64, 64), tile_overlap=None, batch_size=36)
+    assert "(124, 124) 10 times" in caplog.text
+
+
+def test_a_prediction_that_stops_early_returns_no_unwritten_memory(ready):
+    careamist, _ = ready("YX")
+    careamist.trainer.limit_predict_batches = 1
+    with pytest.raises(RuntimeError, match="stopped after 1 of 3 tiles"):
+        careamist.predict(image(3, 8, 8), axes="SYX", batch_size=1)
+
+
 @pytest.mark.parametrize("kind", ["tiff", "zarr"])
 def test_from_disk_to_disk(ready, monkeypatch, tmp_path, kind):
     careamist, expected = ready()

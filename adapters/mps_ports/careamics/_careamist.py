@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from careamics.careamist import CAREamist
+from careamics.utils.reshape_array import reshape_array
 
 from .._patching import patch
 from . import _memory
@@ -54,9 +55,22 @@ class CAREamistMPS(CAREamist):
 
     @functools.wraps(CAREamist.export_to_bmz)
     def export_to_bmz(self, *arguments: Any, **options: Any) -> None:
+        call = inspect.signature(super().export_to_bmz).bind(*arguments, **options)
+        self._check_example(call.arguments["input_array"])
         # The export ends with a test, in which bioimageio builds upstream's UNet on the GPU.
         with patch("careamics"):
             super().export_to_bmz(*arguments, **options)
+
+    def _check_example(self, example: Any) -> None:
+        """An export fixes its input's size as the example's, and other programs run it without our padding."""
+        if not predicts_in_tiles(self.model):
+            return
+        step, shape = Geometry.of(self.model.model).step, reshape_array(example, self.config.data_config.axes).shape[2:]
+        if any(length % step for length in shape):
+            raise ValueError(
+                f"The exported network takes only sides that are multiples of {step}, but the "
+                f"{'ZYX'[-len(shape) :]} of input_array is {shape}. Crop it."
+            )
 
     @contextlib.contextmanager
     def _naming_the_batch(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from ._loading import Loader
 from ._tiles import Box, Geometry, lengths, relative
 
 _LOG = logging.getLogger("mps_ports")
+# Named tiles that cover the image more times than this get a warning.
+_WASTEFUL = 8
 
 
 def _starts(box: Box) -> tuple[int, ...]:
@@ -69,6 +72,7 @@ class PlannedDataModule(CareamicsDataModule):
 
     tile_size: Sequence[int] | None = None
     images: dict[int, Any] | None = None
+    _pasted = 0
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -92,6 +96,13 @@ class PlannedDataModule(CareamicsDataModule):
                 "Tiles of %s may leave faint seams in an image of %s: this network needs an overlap of %d, "
                 "and shorter sides overlap by half. Leave tile_size out to get exact tiles.",
                 *(tuple(size), shape, overlap),
+            )
+        windows = (math.prod(lengths(tile.window)) for tile in self._geometry.tiles(shape, size))
+        if (coverage := sum(windows) / math.prod(shape)) > _WASTEFUL:
+            _LOG.warning(
+                "Tiles of %s cover an image of %s %.0f times, because this network needs an overlap of %d. "
+                "Leave tile_size out, or name larger tiles, to predict faster.",
+                *(tuple(size), shape, coverage, overlap),
             )
         return size
 
@@ -118,11 +129,17 @@ class PlannedDataModule(CareamicsDataModule):
                     self.images[spec["data_idx"]] = region._replace(data=canvas)
                 place = (slice(a, a + n) for a, n in zip(spec["stitch_coords"], spec["crop_size"], strict=True))
                 self.images[spec["data_idx"]].data[spec["sample_idx"], :, *place] = region.data
+                self._pasted += 1
         return batch
 
     def take_results(self) -> tuple[list[np.ndarray], list[str]]:
         """The images with the input's order of axes, and their sources."""
         regions, self.images = list((self.images or {}).values()), None
+        if self._pasted != self.tiles.n_patches:
+            raise RuntimeError(
+                f"The prediction stopped after {self._pasted} of {self.tiles.n_patches} tiles. It was interrupted, "
+                "or the trainer has limit_predict_batches or fast_dev_run."
+            )
         arrays = [
             restore_array(
                 r.data, r.axes, r.original_data_shape, *([r.target_axes] if "target_axes" in r._fields else [])
