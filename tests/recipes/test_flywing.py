@@ -111,6 +111,27 @@ def test_each_voxel_returns_to_its_place(tmp_path, kind, axes):
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), voxels)
 
 
+@pytest.mark.parametrize("unit", ["µm".encode("latin-1"), "µm".encode(), rb"\u00B5m"])
+def test_imagejs_micrometres_are_kept_however_they_are_spelled(tmp_path, unit):
+    description = b"ImageJ=1.54f\nimages=5\nslices=5\nspacing=0.5\nunit=" + unit
+    tifffile.imwrite(tmp_path / "in.tif", image(5, 6, 7), description=description, metadata=None)
+    tiff.write(tmp_path / "out.tif", tiff.read(tmp_path / "in.tif", "in.tif", None))
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        assert (file.imagej_metadata["unit"], file.imagej_metadata["spacing"]) == (r"\u00B5m", 0.5)
+
+
+def test_planes_that_were_appended_one_by_one_are_a_stack(tmp_path):
+    for plane in (voxels := image(5, 6, 7)):
+        tifffile.imwrite(tmp_path / "in.tif", plane, append=True)
+    np.testing.assert_array_equal(tiff.read(tmp_path / "in.tif", "in.tif", None).voxels[0, 0], voxels)
+
+
+@pytest.mark.parametrize(("count", "doubted"), [(2, False), (9, True)])
+def test_slices_that_are_labelled_as_channels_get_a_hint(tmp_path, capsys, count, doubted):
+    tiff.read(write(tmp_path / "in.tif", image(count, 6, 7), imagej=True), "in.tif", None)
+    assert ("give --axes ZYX" in capsys.readouterr().out) == doubted
+
+
 def test_slices_return_to_their_place_after_2d_denoising(tmp_path):
     class Unchanged:
         def predict(self, samples, checkpoint):

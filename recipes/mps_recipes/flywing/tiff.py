@@ -14,6 +14,7 @@ _OME_KEYS = [
     for unit in ("", "Unit")
 ]
 _IMAGEJ_KEYS = ["spacing", "unit", "yunit", "zunit", "finterval", "tunit", "fps"]
+_MOST_LIKELY_CHANNELS = 4
 
 
 class Stack(NamedTuple):
@@ -56,6 +57,8 @@ def _axes(name: str, shape: tuple[int, ...], labels: str, given: str | None) -> 
         raise ValueError(
             f"The axes of {name} are unclear: its shape is {shape}, labelled {labels}. Name them with --axes."
         )
+    if "C" in axes and "Z" not in axes and (channels := shape[axes.index("C")]) > _MOST_LIKELY_CHANNELS:
+        print(f"{name} says that it has {channels} channels. If they are slices, give --axes {axes.replace('C', 'Z')}.")
     return axes
 
 
@@ -73,11 +76,18 @@ def _calibration(file: tifffile.TiffFile) -> tuple[str, dict[str, Any], dict[str
     return kind, {key: found[key] for key in keys if key in found}, resolution
 
 
+def _image(file: tifffile.TiffFile) -> tuple[np.ndarray, str, int]:
+    """The first image, its axes and the number of images. Planes that were appended one by one are one image."""
+    first, kinds = file.series[0], {(series.axes, series.shape, series.dtype) for series in file.series}
+    if len(file.series) > 1 and len(kinds) == 1 and first.axes == "YX" and not file.is_ome:
+        return np.stack([series.asarray() for series in file.series]), "IYX", 1
+    return first.asarray(), first.axes, len(file.series)
+
+
 def read(source: Path | IO[bytes], name: str, axes: str | None) -> Stack:
     try:
         with tifffile.TiffFile(source) as file:
-            series, count, calibration = file.series[0], len(file.series), _calibration(file)
-            voxels, labels = series.asarray(), series.axes
+            (voxels, labels, count), calibration = _image(file), _calibration(file)
     except Exception as error:  # Each codec has its own kind.
         raise ValueError(f"Cannot read {name} as a TIFF file ({type(error).__name__}: {error}).") from error
     if voxels.dtype.kind not in "iuf":
@@ -89,16 +99,24 @@ def read(source: Path | IO[bytes], name: str, axes: str | None) -> Stack:
     return Stack(_arranged(voxels, axes, AXES), axes, *calibration)
 
 
+def _escaped(value: Any) -> Any:
+    """ImageJ's metadata is ASCII, with escapes for the rest, as in the unit of micrometres."""
+    return "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in value) if isinstance(value, str) else value
+
+
 def write(path: Path, stack: Stack) -> None:
     """ImageJ has one order of axes, and OME wants Y and X last."""
     orders = {"plain": stack.axes, "imagej": "TZCYX", "ome": stack.axes.replace("Y", "").replace("X", "") + "YX"}
     axes = "".join(axis for axis in orders[stack.kind] if axis in stack.axes)
+    metadata = stack.metadata or {}
+    if stack.kind == "imagej":
+        metadata = {key: _escaped(value) for key, value in metadata.items()}
     tifffile.imwrite(
         path,
         _arranged(stack.voxels, AXES, axes),
         imagej=stack.kind == "imagej",
         ome=stack.kind == "ome",
         photometric="minisblack",
-        metadata=(stack.metadata or {}) | {"axes": axes},
+        metadata=metadata | {"axes": axes},
         **stack.resolution or {},
     )
