@@ -180,6 +180,12 @@ def test_left_alone_it_times_the_ways_and_status_shows_the_choice(make, fix):
         assert line.count(" ms") == 4
 
 
+def test_lightning_does_not_blame_the_user_for_our_hooks(make, recwarn):
+    lightning.trainer.connectors.data_connector.warning_cache.clear()
+    train(make(configuration(axes="YX", steps=1))).predict(image(8, 8))
+    assert not [warning for warning in recwarn if "overridden" in str(warning.message)]
+
+
 def test_the_lightning_api(simulate, tmp_path):
     simulate("2.7")
     config = configuration("n2v2")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ def _prepare_data(upstream: Method, module: Any) -> None:
 
 def _setup(upstream: Method, module: Any, stage: str) -> None:
     upstream(module, stage)
+    # Lightning would tell the user that they had overridden a hook, which is ours.
+    warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
     if stage != "fit" or not (datamodule := _datamodule(module)):
         return
     if module.trainer.world_size == 1:
