@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import torch
 from careamics.lightning.modules.n2v_utils import N2VManipulate
 from skimage.metrics import peak_signal_noise_ratio
 
 import mps_sim
 from careamics import CAREamist
-from mps_recipes.flywing import data, tiff, tutorial
+from mps_recipes.flywing import brightness, data, tiff, tutorial
 from stacks import image
 
 RESULTS = {"before_and_after.png", "denoised.tif", "loss.png", "metrics.json", "model.ckpt", "training"}
@@ -43,6 +44,20 @@ def test_quick(recipe, mps):
     assert metrics["device"] == mps.type
     assert metrics["psnr_db"]["denoised"] > metrics["psnr_db"]["input"] + 4
     assert len(metrics["loss"]["training"]) == len(metrics["loss"]["validation"]) == 3
+    # The last third trains with BatchNorm's statistics fixed.
+    state = torch.load(folder / "model.ckpt", map_location="cpu")
+    counts = {int(count) for name, count in state["state_dict"].items() if "num_batches" in name}
+    assert counts == {state["global_step"] * 2 // 3}
+    assert state["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(tutorial.QUICK.learning_rate / 10)
+
+
+@pytest.mark.parametrize("contrast", [0, 0.7, 1, 1.5])
+def test_a_result_of_the_wrong_contrast_gets_a_warning(capsys, contrast):
+    truth = image(1, 2, 20, 40, 40)
+    noisy = truth + np.random.default_rng(1).normal(0, 30, truth.shape)
+    denoised = truth * np.reshape([1, contrast], (2, 1, 1, 1))
+    assert brightness.check(noisy, denoised) == pytest.approx([1, contrast], abs=0.03)
+    assert ("contrast in channel 2" in capsys.readouterr().out) == (contrast != 1)
 
 
 def test_a_real_stack_gains_4_db_and_lands_within_stocks_spread(recipe, real_data, tmp_path):
@@ -130,6 +145,14 @@ def test_planes_that_were_appended_one_by_one_are_a_stack(tmp_path):
 def test_slices_that_are_labelled_as_channels_get_a_hint(tmp_path, capsys, count, doubted):
     tiff.read(write(tmp_path / "in.tif", image(count, 6, 7), imagej=True), "in.tif", None)
     assert ("give --axes ZYX" in capsys.readouterr().out) == doubted
+
+
+@pytest.mark.parametrize("patch", [(4, 24, 24), (4, 8, 8), (16, 16), (24, 24)])
+def test_each_small_patch_has_a_hidden_voxel_or_its_loss_would_be_nan(patch):
+    stack = tiff.Stack(image(1, 1, 8, 64, 64))
+    config = tutorial.configuration(stack, tutorial.Settings(patch), 0, {}).algorithm_config.n2v_config
+    *_, mask = N2VManipulate(config, device="cpu")(torch.rand(3000, 1, *patch))
+    assert mask.flatten(1).any(1).all()
 
 
 def test_slices_return_to_their_place_after_2d_denoising(tmp_path):

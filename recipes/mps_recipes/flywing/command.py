@@ -47,7 +47,10 @@ def flywing(
     run = Run("flywing", quick=quick, device=device, out=out, seed=seed)
     settings = tutorial.QUICK if quick else tutorial.Settings()
     settings = settings._replace(
-        batch_size=batch_size or settings.batch_size, epochs=epochs or settings.epochs, n2v2=n2v2
+        batch_size=batch_size or settings.batch_size,
+        epochs=epochs or settings.epochs,
+        n2v2=n2v2,
+        settle=quick or stack is not None,
     )
     with run.step("Read the stack"):
         noisy, truth = data.load(stack, axes, quick=quick)

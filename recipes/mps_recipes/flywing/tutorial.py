@@ -13,10 +13,11 @@ from skimage.metrics import peak_signal_noise_ratio
 from mps_ports.careamics import CAREamistMPS
 
 from .._run import Run
-from . import plots, tiff
+from . import brightness, plots, tiff
 
 # The smallest side at which each 2-D patch has a hidden pixel, and the fewest patches that leave one to validate on.
 _LEAST_SIDE, _LEAST_PATCHES = 24, 4
+_SAFE_SPOTS = 20
 
 
 class Settings(NamedTuple):
@@ -29,6 +30,7 @@ class Settings(NamedTuple):
     hidden_percent: float = 0.2
     learning_rate: float = 1e-3
     n2v2: bool = False
+    settle: bool = False
 
 
 QUICK = Settings(
@@ -61,6 +63,12 @@ def as_samples(stack: tiff.Stack, settings: Settings) -> np.ndarray:
     return stack.voxels.swapaxes(1, 2).reshape(-1, stack.voxels.shape[1], *stack.voxels.shape[3:])
 
 
+def _hidden_percent(settings: Settings) -> float:
+    """A batch with no hidden voxel has a loss of NaN. A patch has one if it spans a cell of the grid, or holds many."""
+    patch = settings.patch_size
+    return max(settings.hidden_percent, min(101 / min(patch) ** len(patch), 100 * _SAFE_SPOTS / math.prod(patch)))
+
+
 def configuration(stack: tiff.Stack, settings: Settings, seed: int, trainer: dict[str, Any]) -> Any:
     patches = _patches(stack, settings.patch_size)
     if patches == 1:
@@ -79,7 +87,7 @@ def configuration(stack: tiff.Stack, settings: Settings, seed: int, trainer: dic
         augmentations=[],
         n_val_patches=max(1, min(settings.validation_patches, patches // 5)),
         use_n2v2=settings.n2v2,
-        masked_pixel_percentage=settings.hidden_percent,
+        masked_pixel_percentage=_hidden_percent(settings),
         model_params={"num_channels_init": settings.channels},
         optimizer_params={"lr": settings.learning_rate},
         trainer_params=trainer,
@@ -102,7 +110,9 @@ def train(run: Run, stack: tiff.Stack, settings: Settings) -> Any:
         "devices": [run.device.index] if run.device.index else 1,
         "enable_model_summary": False,
     }
-    careamist = CAREamistMPS(configuration(stack, settings, run.seed, trainer), work_dir=run.out / "training")
+    config = configuration(stack, settings, run.seed, trainer)
+    callbacks = [brightness.Settle()] if settings.settle else []
+    careamist = CAREamistMPS(config, work_dir=run.out / "training", callbacks=callbacks)
     print(f"Patches of {settings.patch_size}, {settings.batch_size} to a batch, for {settings.epochs} epochs")
     careamist.train(train_data=as_samples(stack, settings))
     with run.file("model.ckpt") as path:
@@ -139,6 +149,7 @@ def main(run: Run, stack: tiff.Stack, truth: np.ndarray | None, settings: Settin
         "axes": stack.axes,
         "shape": dict(zip(tiff.AXES, denoised.shape, strict=True)),
         "loss": history,
+        "contrast": brightness.check(stack.voxels, denoised),
     }
     if truth is not None:
         images = {"input": stack.voxels, "denoised": denoised}
