@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._options import Device, Out, Quick, Seed
+from .._options import Device, Out, Quick, Seed, with_given
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -45,13 +45,8 @@ def flywing(
     from . import data, tutorial
 
     run = Run("flywing", quick=quick, device=device, out=out, seed=seed)
-    settings = tutorial.QUICK if quick else tutorial.Settings()
-    settings = settings._replace(
-        batch_size=batch_size or settings.batch_size,
-        epochs=epochs or settings.epochs,
-        n2v2=n2v2,
-        settle=quick or stack is not None,
-    )
+    defaults = tutorial.QUICK if quick else tutorial.Settings()
+    settings = with_given(defaults, batch_size=batch_size, epochs=epochs, n2v2=n2v2, settle=quick or stack is not None)
     with run.step("Read the stack"):
         noisy, truth = data.load(stack, axes, quick=quick)
     settings = settings._replace(patch_size=patch or tutorial.fitting_patch(noisy, settings.patch_size))
