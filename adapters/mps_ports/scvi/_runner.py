@@ -28,7 +28,8 @@ from ._history import ThrottledProgressBar
 from ._optimiser import PyroAdam
 from ._validation import check_counts
 
-# Losses are read after this many steps, or fewer if they hold this many counts: little enough work for macOS's watchdog.
+# Losses are read after this many steps, or fewer if they hold this many counts:
+# little enough work for macOS's watchdog.
 _MOST_UNREAD_STEPS, _MOST_UNREAD_COUNTS = 100, 2**32
 
 
