@@ -1,4 +1,4 @@
-// Lay a batch of volumes out for a 2-D convolution. Needs voxels.metal.
+// Lay a batch of volumes out for a 2-D convolution. Needs _voxels.metal.
 //
 // The volumes are (batch, channels, depth, area). The stack is (batch, planes, channels, taps, area), and its
 // entry for a plane and a tap is the volume's slice at plane × stride + tap + offset, or zero outside it.

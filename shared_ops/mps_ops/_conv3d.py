@@ -17,7 +17,7 @@ from ._volumes import MOST_ELEMENTS, pattern
 
 Triple = tuple[int, ...]
 
-_LIBRARY = Library.from_files("voxels.metal", "_conv3d.metal")
+_LIBRARY = Library.from_files("_voxels.metal", "_conv3d.metal")
 # From this batch on, mps gets a weight's gradient wrong: https://github.com/pytorch/pytorch/issues/96225
 # Some releases also refuse longer sides.
 _UNSAFE_LENGTH = 65_536

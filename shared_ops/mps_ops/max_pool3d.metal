@@ -1,4 +1,4 @@
-// 3-D max pooling over cubes, without padding. Needs voxels.metal.
+// 3-D max pooling over cubes, without padding. Needs _voxels.metal.
 
 struct Pooling {
   uint depth, height, width, size, step;

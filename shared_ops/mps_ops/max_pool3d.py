@@ -12,7 +12,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._volumes import MOST_ELEMENTS, check_volumes, pattern
 
-_LIBRARY = Library.from_files("voxels.metal", "max_pool3d.metal")
+_LIBRARY = Library.from_files("_voxels.metal", "max_pool3d.metal")
 _LARGEST_WINDOW = 6  # a winner's place has one byte
 
 

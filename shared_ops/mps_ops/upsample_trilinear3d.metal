@@ -1,4 +1,4 @@
-// Trilinear upsampling by two, with torch's align_corners=False. Needs voxels.metal.
+// Trilinear upsampling by two, with torch's align_corners=False. Needs _voxels.metal.
 
 // The two outputs that an input gives along one axis. As in torch, the first output of all holds 0 × the
 // second input, through which NaN spreads.

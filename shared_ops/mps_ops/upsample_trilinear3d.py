@@ -12,7 +12,7 @@ from ._runtime.first_use import KernelGate
 from ._runtime.launcher import Library
 from ._volumes import MOST_ELEMENTS, check_volumes, pattern
 
-_LIBRARY = Library.from_files("voxels.metal", "upsample_trilinear3d.metal")
+_LIBRARY = Library.from_files("_voxels.metal", "upsample_trilinear3d.metal")
 
 
 def _torch(x: Tensor) -> Tensor:
