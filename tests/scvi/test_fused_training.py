@@ -189,8 +189,11 @@ def test_pyros_optimiser_gets_and_gives_the_moments(build):
 
 @each_model
 @pytest.mark.parametrize("fused", [True, False])
-def test_ctrl_c_leaves_a_usable_model(build, adata, mps, tmp_path, monkeypatch, cls, fused):
-    model, handler, real = build(cls), signal.getsignal(signal.SIGINT), scvi.train.PyroTrainingPlan.optimizers
+def test_ctrl_c_leaves_a_usable_model(build, adata, mps, tmp_path, monkeypatch, request, cls, fused):
+    model, handler, real = build(cls), signal.default_int_handler, scvi.train.PyroTrainingPlan.optimizers
+    # A process that a shell starts in the background ignores the signal.
+    inherited = signal.signal(signal.SIGINT, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
 
     def optimizers(plan):
         if plan.current_epoch == 4 and not model.is_trained:
