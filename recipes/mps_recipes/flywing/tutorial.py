@@ -17,7 +17,7 @@ from . import brightness, plots, tiff
 
 # The smallest side at which each 2-D patch has a hidden pixel, and the fewest patches that leave one to validate on.
 _LEAST_SIDE, _LEAST_PATCHES = 24, 4
-_SAFE_SPOTS = 20
+_SAFE_CELLS, _SAFE_SPOTS = 4, 20
 
 
 class Settings(NamedTuple):
@@ -64,9 +64,13 @@ def as_samples(stack: tiff.Stack, settings: Settings) -> np.ndarray:
 
 
 def _hidden_percent(settings: Settings) -> float:
-    """A batch with no hidden voxel has a loss of NaN. A patch has one if it spans a cell of the grid, or holds many."""
-    patch = settings.patch_size
-    return max(settings.hidden_percent, min(101 / min(patch) ** len(patch), 100 * _SAFE_SPOTS / math.prod(patch)))
+    """A batch with no hidden voxel has a loss of NaN. A patch has one if it spans cells of the grid, or holds many.
+
+    One cell is too few: through careamics 0.3.2, a voxel that draws its own value does not count as hidden.
+    """
+    patch, voxels = settings.patch_size, math.prod(settings.patch_size)
+    spanning = 101 * max(1 / min(patch) ** len(patch), _SAFE_CELLS / voxels)
+    return max(settings.hidden_percent, min(spanning, 100 * _SAFE_SPOTS / voxels))
 
 
 def configuration(stack: tiff.Stack, settings: Settings, seed: int, trainer: dict[str, Any]) -> Any:
