@@ -5,6 +5,16 @@ from torch.overrides import TorchFunctionMode
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
 
 STOCK = {Cell2locationMPS: Cell2location, RegressionModelMPS: RegressionModel}
+# A class and its options, for the parity tests of both training paths.
+COMMON_CASES = {
+    "one batch": (Cell2locationMPS, {"batch_key": None}),
+    "two batches": (Cell2locationMPS, {"N_cells_per_location": 30, "detection_alpha": 20}),
+    "priors by batch": (
+        Cell2locationMPS,
+        {"detection_mean_per_sample": True, "detection_alpha": {"batch0": 20, "batch1": 200}},
+    ),
+    "regression": (RegressionModelMPS, {"batch_key": None}),
+}
 
 
 class SameNoiseAnywhere(TorchFunctionMode):

@@ -15,17 +15,12 @@ from mps_ops import _svi
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
 from mps_ports.scvi._description import describe, verified_sites
 from mps_ports.scvi._guide import GuideParameters
-from stock_cell2location import STOCK, SameNoiseAnywhere
+from stock_cell2location import COMMON_CASES, STOCK, SameNoiseAnywhere
 
 # The largest measured error of any site's gradient is 2e-5, at a site of one element whose terms nearly cancel.
 FLOAT32 = 3e-5
 CASES = {
-    "one batch": (Cell2locationMPS, {"batch_key": None}),
-    "two batches": (Cell2locationMPS, {"N_cells_per_location": 30, "detection_alpha": 20}),
-    "priors by batch": (
-        Cell2locationMPS,
-        {"detection_mean_per_sample": True, "detection_alpha": {"batch0": 20, "batch1": 200}},
-    ),
+    **COMMON_CASES,
     "no default prior": (
         Cell2locationMPS,
         {
@@ -42,7 +37,6 @@ CASES = {
             "w_sf_mean_var_ratio": 2.5,
         },
     ),
-    "regression": (RegressionModelMPS, {"batch_key": None}),
     "regression with covariates": (
         RegressionModelMPS,
         {"covariates": ["method", "site"], "gene_tech_prior": {"mean": 2, "alpha": 64}},

@@ -12,20 +12,14 @@ from cell2location.models.simplified._cell2location_v3_no_mg_module import (
 
 from helpers import relative_error
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS
-from stock_cell2location import STOCK, SameNoiseAnywhere
+from stock_cell2location import COMMON_CASES, STOCK, SameNoiseAnywhere
 
 INITIAL = {"init_vals": {"w_sf": np.full((41, 3), 2.0, "float32")}}
 CASES = {
-    "one batch": (Cell2locationMPS, {"batch_key": None}),
-    "two batches": (Cell2locationMPS, {"N_cells_per_location": 30, "detection_alpha": 20}),
-    "priors by batch": (
-        Cell2locationMPS,
-        {"detection_mean_per_sample": True, "detection_alpha": {"batch0": 20, "batch1": 200}},
-    ),
+    **COMMON_CASES,
     "initial values": (Cell2locationMPS, INITIAL),
     "amortised": (Cell2locationMPS, {"amortised": True, "encoder_kwargs": {"n_hidden": 8, "dropout_rate": 0.0}}),
     "another model class": (Cell2locationMPS, {"model_class": NoMGModel}),
-    "regression": (RegressionModelMPS, {"batch_key": None}),
     "regression with covariates": (RegressionModelMPS, {"covariates": ["method", "site"]}),
 }
 

@@ -20,7 +20,7 @@ def _refuse_unless_it_fits(needed: Callable[[int], float], rows: int, device: to
         return
     fitting = bisect.bisect_right(range(1, rows), 0.9 * available, key=needed)
     remedy = (
-        f"Pass batch_size={round(fitting - fitting % 10 ** max(0, len(str(fitting)) - 2))} or less."
+        f"Pass batch_size={fitting - fitting % 10 ** max(0, len(str(fitting)) - 2)} or less."
         if fitting
         else f"No batch_size would do, as one row needs {needed(1) / 1e9:.3g} GB. Train on parts of the data."
     )

@@ -19,6 +19,10 @@ MOST_BYTES = 4 * (2**31 - 1)
 COUNTS_PER_LAUNCH, _COUNTS_PER_UPLOAD = 2**27, 2**22
 
 
+def _padded(genes: int) -> int:
+    return -(-genes // TILE) * TILE
+
+
 class Counts:
     """The whole numbers in ``matrix``, which is dense or one of scipy's CSR matrices, and may be on disk.
 
@@ -32,10 +36,10 @@ class Counts:
 
     @staticmethod
     def bytes_per_row(genes: int, largest: int) -> int:
-        return -(-genes // TILE) * TILE * (4 if largest >= WIDE else 2)
+        return _padded(genes) * (4 if largest >= WIDE else 2)
 
     def _upload(self, rows: np.ndarray) -> Tensor:
-        dtype, columns = np.uint32 if self.wide else np.uint16, -(-self.genes // TILE) * TILE
+        dtype, columns = np.uint32 if self.wide else np.uint16, _padded(self.genes)
         words = torch.empty(len(rows), columns if self.wide else columns // 2, dtype=torch.int32, device=self._device)
         packed = np.zeros((min(len(rows), max(1, _COUNTS_PER_UPLOAD // columns)), columns), dtype)
         for piece in slices(len(rows), len(packed)):
