@@ -18,7 +18,7 @@ os.environ["MPS_PORTS_SAVE_CHOICES"] = "0"  # No test may read or write the user
 os.environ["MPLBACKEND"] = "agg"
 if sys.platform != "darwin":
     # The simulator checks each memory access, so a trial of a kernel for YOLOX's layers is slow there, and always lost.
-    for op in ("CONV2D", "SEPARABLE_CONV2D", "DEPTHWISE_CONV2D", "BATCH_NORM_ACTIVATION"):
+    for op in ("CONV2D", "SEPARABLE_CONV2D", "CONV_BLOCK", "BATCH_NORM_ACTIVATION"):
         os.environ[f"MPS_PORTS_{op}"] = "torch"
 os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
 if "PYTEST_XDIST_WORKER" in os.environ:

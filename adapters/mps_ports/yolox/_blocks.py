@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
-from mps_ops.images import batch_norm_activation, depthwise_conv2d
+from mps_ops.images import conv_block
 
 from .._hooks import has_global_hooks, has_hooks
 from ._inference.layers import activation_name
@@ -61,7 +63,11 @@ def _forward(block: Any, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or _may_be_recomputed():
         return type(block).forward(block, x)
     conv, norm, activation = block._modules.values()
-    return batch_norm_activation(depthwise_conv2d(x, conv), norm, str(activation_name(activation)))
+    # The head sets a default device. A block needs none, and it would make each use of a tensor much slower.
+    modes = _get_current_function_mode_stack()
+    has_only_devices = modes and all(isinstance(mode, DeviceContext) for mode in modes)
+    with torch._C.DisableTorchFunction() if has_only_devices else contextlib.nullcontext():
+        return conv_block(x, conv, norm, str(activation_name(activation)))
 
 
 @contextlib.contextmanager

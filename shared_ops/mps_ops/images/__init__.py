@@ -6,16 +6,19 @@ from .batch_norm_activation import batch_norm_activation
 from .conv2d import AUTOTUNER as _CONV2D_AUTOTUNER
 from .conv2d import GATES as _CONV2D_GATES
 from .conv2d import Conv, conv2d
-from .depthwise_conv2d import AUTOTUNER as _DEPTHWISE_AUTOTUNER
+from .conv_block import AUTOTUNER as _BLOCK_AUTOTUNER
+from .conv_block import conv_block
 from .depthwise_conv2d import GATE as _DEPTHWISE_GATE
-from .depthwise_conv2d import depthwise_conv2d
 from .epilogue import GATES as _EPILOGUE_GATES
 from .epilogue import Epilogue, apply_epilogue, can_fuse_epilogue
+from .pointwise_conv2d import GATE as _POINTWISE_GATE
 from .pyramid_pool import GATES as _PYRAMID_POOL_GATES
 from .pyramid_pool import pyramid_pool
 from .separable_conv2d import AUTOTUNER as _SEPARABLE_CONV2D_AUTOTUNER
 from .separable_conv2d import GATES as _SEPARABLE_CONV2D_GATES
 from .separable_conv2d import separable_conv2d
+from .winograd_conv2d import GATE as _WINOGRAD_GATE
+from .winograd_conv2d import filter_transform
 
 # What mps_ops.runtime.registry lists for this folder.
 GATES = (
@@ -23,13 +26,15 @@ GATES = (
     *_CONV2D_GATES.values(),
     *_SEPARABLE_CONV2D_GATES.values(),
     *_PYRAMID_POOL_GATES.values(),
+    _WINOGRAD_GATE,
     _BATCH_NORM_GATE,
     _DEPTHWISE_GATE,
+    _POINTWISE_GATE,
 )
-AUTOTUNERS = (_CONV2D_AUTOTUNER, _SEPARABLE_CONV2D_AUTOTUNER, _BATCH_NORM_AUTOTUNER, _DEPTHWISE_AUTOTUNER)
+AUTOTUNERS = (_CONV2D_AUTOTUNER, _SEPARABLE_CONV2D_AUTOTUNER, _BATCH_NORM_AUTOTUNER, _BLOCK_AUTOTUNER)
 
 # These are for the adapters and the ops on volumes, and are not public. Only batch_norm_activation and
-# depthwise_conv2d have gradients.
+# conv_block have gradients.
 __all__ = [
     "Conv",
     "Epilogue",
@@ -37,7 +42,8 @@ __all__ = [
     "batch_norm_activation",
     "can_fuse_epilogue",
     "conv2d",
-    "depthwise_conv2d",
+    "conv_block",
+    "filter_transform",
     "pyramid_pool",
     "separable_conv2d",
 ]

@@ -4,32 +4,40 @@
 // In each pair, the first kernel leaves two partial results for each strip, and the second merges those of its channel.
 // `statistics`, of shape (channels, 2), keeps the mean and the reciprocal of the standard deviation for the backward pair.
 
-// A lane loads this many pixels before it stores any, so that the loads can overlap.
-constant constexpr uint kBurst = 4;
+// A lane loads a burst of four pixels before it uses any, so that the loads can overlap.
+constant constexpr uint kBurst = 4 * kLanes;
 
-struct Burst { float at[kBurst]; };
-
-// Loads a lane's pixels from `pixel` on. Past the strip's end, its last pixel repeats.
-inline Burst load_burst(device const float* plane, Strip strip, uint pixel) {
-  Burst values;
-  for (uint i = 0; i < kBurst; ++i) values.at[i] = plane[min(pixel + i * kLanes, strip.stop - 1)];
+// Loads a lane's pixels from `pixel` on, with `filler` past the strip's end.
+inline float4 load_burst(device const float* plane, Strip strip, uint pixel, float filler = 0.0f) {
+  device const float* first = plane + pixel;
+  float4 values;
+  for (uint i = 0; i < 4; ++i) values[i] = pixel + i * kLanes < strip.stop ? first[i * kLanes] : filler;
   return values;
 }
 
-inline void store_burst(Burst values, device float* plane, Strip strip, uint pixel) {
-  for (uint i = 0; i < kBurst; ++i) {
-    if (pixel + i * kLanes < strip.stop) plane[pixel + i * kLanes] = values.at[i];
+inline void store_burst(float4 values, device float* plane, Strip strip, uint pixel) {
+  device float* first = plane + pixel;
+  for (uint i = 0; i < 4; ++i) {
+    if (pixel + i * kLanes < strip.stop) first[i * kLanes] = values[i];
   }
 }
 
-// Returns the gradient of an activation's input, which is `value`, given that of its output.
-inline float through_activation(float grad, float value, uint activation) {
+inline float total(float4 sums) { return simd_sum((sums.x + sums.y) + (sums.z + sums.w)); }
+
+// Returns the gradient of an activation's input, given that of its output. The input is the affine map of `centred`.
+inline float4 through_activation(float4 grads, float4 centred, Affine affine, uint activation) {
+  const float4 values = activate(centred, affine, 0);
   if (activation == kSilu || activation == kSigmoid) {
-    const float sigmoid = activate(value, {1.0f, 0.0f}, kSigmoid), slope = sigmoid * (1.0f - sigmoid);
-    return grad * (activation == kSilu ? fma(value, slope, sigmoid) : slope);
+    for (uint i = 0; i < 4; ++i) {
+      const float share = sigmoid(values[i]), slope = share * (1.0f - share);
+      grads[i] *= activation == kSilu ? fma(values[i], slope, share) : slope;
+    }
+  } else if (activation == kRelu) {
+    for (uint i = 0; i < 4; ++i) grads[i] = values[i] <= 0.0f ? 0.0f : grads[i];
+  } else if (activation == kLeakyRelu) {
+    for (uint i = 0; i < 4; ++i) grads[i] = values[i] > 0.0f ? grads[i] : 0.1f * grads[i];
   }
-  if (activation == kRelu) return value <= 0.0f ? 0.0f : grad;
-  return activation == kLeakyRelu && !(value > 0.0f) ? 0.1f * grad : grad;
+  return grads;
 }
 
 // Gives each strip's mean, and its sum of squared deviations from that mean. The second pass reads from the cache.
@@ -39,14 +47,16 @@ kernel void norm_moments(device const float* x, device float* partials, constant
   const Strip strip = strip_of_thread(id, samples, area, strip_pixels);
   if (strip.channel >= uint(channels)) return;
   device const float* plane = x + plane_start(strip, channels * area, area);
-  float sum = 0.0f, squares = 0.0f;
-  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kLanes) sum += plane[pixel];
-  const float mean = simd_sum(sum) / float(strip.stop - strip.first);
-  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kLanes) {
-    const float deviation = plane[pixel] - mean;
-    squares = fma(deviation, deviation, squares);
+  const uint first = strip.first + strip.lane;
+  float4 sums = float4(0.0f);
+  for (uint pixel = first; pixel < strip.stop; pixel += kBurst) sums += load_burst(plane, strip, pixel);
+  const float mean = total(sums) / float(strip.stop - strip.first);
+  sums = float4(0.0f);
+  for (uint pixel = first; pixel < strip.stop; pixel += kBurst) {
+    const float4 deviations = load_burst(plane, strip, pixel, mean) - mean;
+    sums += deviations * deviations;
   }
-  squares = simd_sum(squares);
+  const float squares = total(sums);
   if (strip.lane == 0) {
     partials[2 * strip.number] = mean;
     partials[2 * strip.number + 1] = squares;
@@ -98,10 +108,9 @@ kernel void norm_forward(device const float* x, device const float* partials, de
 
   const Affine affine = {weight[channel] * reciprocal, shift[channel]};
   const uint start = plane_start(strip, channels * area, area);
-  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst * kLanes) {
-    Burst values = load_burst(x + start, strip, pixel);
-    for (uint i = 0; i < kBurst; ++i) values.at[i] = activate(values.at[i] - mean, affine, uint(activation));
-    store_burst(values, out + start, strip, pixel);
+  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst) {
+    const float4 centred = load_burst(x + start, strip, pixel) - mean;
+    store_burst(activate(centred, affine, uint(activation)), out + start, strip, pixel);
   }
 }
 
@@ -117,15 +126,14 @@ kernel void norm_gradient_sums(device const float* x, device const float* grad, 
   const Affine affine = {weight[strip.channel] * reciprocal, shift[strip.channel]};
   device const float* plane = x + plane_start(strip, channels * area, area);
   device const float* grads = grad + plane_start(strip, grad_step, area);
-  float for_shift = 0.0f, for_weight = 0.0f;
-  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kLanes) {
-    const float centred = plane[pixel] - mean;
-    const float inner = through_activation(grads[pixel], fma(centred, affine.scale, affine.shift), uint(activation));
-    for_shift += inner;
-    for_weight = fma(inner, centred, for_weight);
+  float4 sums = float4(0.0f), products = float4(0.0f);
+  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst) {
+    const float4 centred = load_burst(plane, strip, pixel, mean) - mean;
+    const float4 inner = through_activation(load_burst(grads, strip, pixel), centred, affine, uint(activation));
+    sums += inner;
+    products += inner * centred;
   }
-  for_shift = simd_sum(for_shift);
-  for_weight = simd_sum(for_weight) * reciprocal;
+  const float for_shift = total(sums), for_weight = total(products) * reciprocal;
   if (strip.lane == 0) {
     partials[2 * strip.number] = for_shift;
     partials[2 * strip.number + 1] = for_weight;
@@ -161,14 +169,10 @@ kernel void norm_backward(device const float* x, device const float* grad, const
   const Affine affine = {weight[channel] * reciprocal, shift[channel]};
   const uint start = plane_start(strip, channels * area, area);
   device const float* grads = grad + plane_start(strip, grad_step, area);
-  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst * kLanes) {
-    const Burst inputs = load_burst(x + start, strip, pixel);
-    Burst values = load_burst(grads, strip, pixel);
-    for (uint i = 0; i < kBurst; ++i) {
-      const float centred = inputs.at[i] - mean;
-      const float inner = through_activation(values.at[i], fma(centred, affine.scale, affine.shift), uint(activation));
-      values.at[i] = affine.scale * (from_batch ? inner - fma(centred, by_variance, by_mean) : inner);
-    }
-    store_burst(values, grad_x + start, strip, pixel);
+  for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst) {
+    const float4 centred = load_burst(x + start, strip, pixel) - mean;
+    float4 inner = through_activation(load_burst(grads, strip, pixel), centred, affine, uint(activation));
+    if (from_batch) inner -= centred * by_variance + by_mean;
+    store_burst(inner * affine.scale, grad_x + start, strip, pixel);
   }
 }

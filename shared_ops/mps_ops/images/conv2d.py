@@ -1,32 +1,43 @@
 """A 2-D convolution with its epilogue, for inference.
 
 Our kernel does both in one launch, which suits the many small layers of a light network. torch's convolution makes
-better use of the GPU in a wide layer, and needs a second launch for the epilogue. The autotuner chooses.
+better use of the GPU in a wide layer, and needs a second launch for the epilogue. Winograd's method needs a quarter of
+the products in a 3 × 3 layer, but moves more bytes. The autotuner chooses.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..runtime import Autotuner
+from . import winograd_conv2d as winograd
 from .epilogue import Epilogue, apply_epilogue, output_arguments, plain_epilogue, probe_norm
-from .kernels import LIBRARIES, MAX_PRODUCTS, as_buffer, checked_output, gates, has_kernel, probe_tensors
+from .kernels import (
+    LIBRARIES,
+    MAX_PRODUCTS,
+    PRODUCT_THREADS,
+    as_buffer,
+    checked_output,
+    gates,
+    has_kernel,
+    probe_tensors,
+    product_tiles,
+)
 
-# These follow conv2d.metal.
-_THREADS, _PIXELS_PER_GROUP, _FILTERS_PER_GROUP, _MAX_WINDOW = 64, 256, 8, 11
 # A layer forgets its plans when it has this many.
 _MAX_PLANS = 64
 
 
 class Plan(NamedTuple):
-    """The shape of a layer's result for some input, and whether our kernel computes it."""
+    """The shape of a layer's result for some input, and the name of the implementation that computes it."""
 
     shape: tuple[int, int, int, int]
-    with_kernel: bool
+    implementation: str
 
 
 class Conv(NamedTuple):
@@ -86,21 +97,21 @@ def with_torch(x: Tensor, conv: Conv, residual: Tensor | None = None, out: Tenso
 
 def _with_kernel(x: Tensor, conv: Conv, residual: Tensor | None, out: Tensor) -> Tensor:
     samples, filters, height, width = out.shape
-    groups = -(-samples * height * width // _PIXELS_PER_GROUP) * -(-filters // _FILTERS_PER_GROUP)
+    rows, threads = product_tiles(samples * height * width, filters)
     tensors = *as_buffer(x), conv.weight, *conv.epilogue.kernel_arguments(conv.weight), *output_arguments(residual, out)
-    sizes = *x.shape, filters, height, width, conv.weight.shape[2], conv.stride, conv.padding
-    LIBRARIES[x.dtype].launch("conv2d", *tensors, *sizes, threads=groups * _THREADS, group=_THREADS)
+    sizes = *x.shape, filters, height, width, conv.weight.shape[2], conv.stride, conv.padding, rows
+    LIBRARIES[x.dtype].launch("conv2d", *tensors, *sizes, threads=threads, group=PRODUCT_THREADS)
     return out
 
 
 def _probe(dtype: torch.dtype, device: torch.device, kernel: bool) -> list[Tensor]:
-    """Cover several groups of pixels and of filters, several chunks of channels, and slices of the channels."""
+    """Cover each shape of tile, several tiles and rounds of terms, and slices of the channels."""
     draw, results = probe_tensors(dtype, device, kernel), []
-    for window, stride, channels in ((1, 1, 5), (3, 2, 17)):
-        x = draw(2, channels + 1, 11, 13)[:, 1:]
-        conv = Conv(draw(11, channels, window, window), stride, window // 2, 1, probe_norm(draw, 11))
-        samples, filters, *sides = conv.output_shape(x.shape)
-        residual, out = draw(samples, filters, *sides), draw(samples, filters + 1, *sides)[:, 1:]
+    for window, stride, channels, filters in ((1, 1, 5, 11), (1, 1, 9, 27), (3, 2, 3, 123)):
+        x = draw(2, channels + 1, 14, 15)[:, 1:]
+        conv = Conv(draw(filters, channels, window, window), stride, window // 2, 1, probe_norm(draw, filters))
+        sides = conv.output_shape(x.shape)[2:]
+        residual, out = draw(2, filters, *sides), draw(2, filters + 1, *sides)[:, 1:]
         results.append(_with_kernel(x, conv, residual, out) if kernel else plain_conv2d(x, conv, residual))
     return [result.float() for result in results]
 
@@ -108,33 +119,35 @@ def _probe(dtype: torch.dtype, device: torch.device, kernel: bool) -> list[Tenso
 GATES = gates("conv2d", _probe)
 
 
-def _trial_of_torch(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
-    return with_torch(x, Conv(weight, stride, padding, 1, Epilogue("silu")))
+def _with_winograd(x: Tensor, conv: Conv, residual: Tensor | None, out: Tensor) -> Tensor:
+    return winograd.convolve(x, conv.weight, conv.epilogue, residual, out)
 
 
-def _trial_of_kernel(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+_IMPLEMENTATIONS = {"kernel": _with_kernel, "winograd": _with_winograd}
+
+
+def _trial(name: str, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
     conv = Conv(weight, stride, padding, 1, Epilogue("silu"))
-    return _with_kernel(x, conv, None, x.new_empty(conv.output_shape(x.shape)))
+    if name == "torch":
+        return with_torch(x, conv)
+    return _IMPLEMENTATIONS[name](x, conv, None, x.new_empty(conv.output_shape(x.shape)))
 
 
 # cuDNN rounds the operands to 10 bits by default.
 AUTOTUNER = Autotuner(
     "conv2d",
-    {"torch": _trial_of_torch, "kernel": _trial_of_kernel},
+    {name: functools.partial(_trial, name) for name in ("torch", *_IMPLEMENTATIONS)},
     tolerance=1e-4,
     cuda_tolerance=5e-3,
     save_choices=True,
 )
 
 
-def kernel_is_faster(
-    autotuner: Autotuner, x: Tensor, shape: tuple[int, ...], *weights: Tensor, options: tuple[int, ...]
-) -> bool:
+def fastest(autotuner: Autotuner, x: Tensor, shape: tuple[int, ...], *weights: Tensor, **settings: Any) -> str:
     """Ask an autotuner about a layer. Each size of batch is timed apart, since launches dominate small ones."""
     growth, window, variant = math.prod(shape) / x.numel(), weights[0].shape[2], len(x).bit_length()
     with torch.no_grad():
-        name = autotuner.pick(x, *weights, options=options, growth=growth, min_length=window, variant=variant)
-    return name == "kernel"
+        return autotuner.pick(x, *weights, growth=growth, min_length=window, variant=variant, **settings)
 
 
 def planned(make_plan: Callable[..., Plan], x: Tensor, *convs: Conv) -> Plan:
@@ -154,11 +167,20 @@ def planned(make_plan: Callable[..., Plan], x: Tensor, *convs: Conv) -> Plan:
 
 def _make_plan(x: Tensor, conv: Conv) -> Plan:
     shape, (_, channels, window, _) = conv.output_shape(x.shape), conv.weight.shape
-    fits = conv.groups == 1 and window <= _MAX_WINDOW and 0 < math.prod(shape) * channels * window**2 <= MAX_PRODUCTS
     options = conv.stride, conv.padding
-    return Plan(
-        shape, fits and has_kernel(GATES, x) and kernel_is_faster(AUTOTUNER, x, shape, conv.weight, options=options)
-    )
+    if not (conv.groups == 1 and math.prod(shape) and has_kernel(GATES, x)):
+        return Plan(shape, "torch")
+    is_short = math.prod(shape) * channels * window**2 <= MAX_PRODUCTS
+    suits = {
+        "kernel": is_short and (window == 3 or (window, *options) == (1, 1, 0)),
+        "winograd": (window, *options) == (3, 1, 1) and winograd.covers(x, conv.weight),
+    }
+    if not any(suits.values()):
+        return Plan(shape, "torch")
+    without = tuple(name for name, is_suitable in suits.items() if not is_suitable)
+    name = fastest(AUTOTUNER, x, shape, conv.weight, options=options, without=without)
+    # The user may have fixed an implementation that does not suit this layer.
+    return Plan(shape, "torch" if name in without else name)
 
 
 def conv2d(x: Tensor, conv: Conv, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -176,7 +198,7 @@ def conv2d(x: Tensor, conv: Conv, residual: Tensor | None = None, out: Tensor | 
     Raises:
         ValueError: If the shapes do not fit together.
     """
-    shape, with_kernel = planned(_make_plan, x, conv)
-    if with_kernel:
-        return _with_kernel(x, conv, residual, checked_output("conv2d", x, shape, out, residual))
-    return with_torch(x, conv, residual, out)
+    shape, name = planned(_make_plan, x, conv)
+    if name == "torch":
+        return with_torch(x, conv, residual, out)
+    return _IMPLEMENTATIONS[name](x, conv, residual, checked_output("conv2d", x, shape, out, residual))

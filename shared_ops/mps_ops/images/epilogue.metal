@@ -23,16 +23,24 @@ inline Affine fold(device const float* scale, device const float* shift, device 
   return {factor, float(shift[channel]) - float(mean[channel]) * factor};
 }
 
-// Applies the affine map and the activation. Each comparison is written so that NaN passes, as it does in torch.
-inline float activate(float sum, Affine affine, uint activation) {
-  const float value = fma(sum, affine.scale, affine.shift);
-  if (activation == kSilu || activation == kSigmoid) {
-    // The fast functions are not defined where the exponential overflows.
-    const float sigmoid = value < -80.0f ? 0.0f : fast::divide(1.0f, 1.0f + fast::exp(-value));
-    return activation == kSilu ? value * sigmoid : sigmoid;
+// The fast functions are not defined where the exponential overflows.
+inline float sigmoid(float value) { return value < -80.0f ? 0.0f : fast::divide(1.0f, 1.0f + fast::exp(-value)); }
+
+// Applies the affine map and the activation, to four values so that one branch serves them all. Each comparison is
+// written so that NaN passes, as it does in torch.
+inline float4 activate(float4 sums, Affine affine, uint activation) {
+  float4 values;
+  for (uint i = 0; i < 4; ++i) values[i] = fma(sums[i], affine.scale, affine.shift);
+  if (activation == kSilu) {
+    for (uint i = 0; i < 4; ++i) values[i] *= sigmoid(values[i]);
+  } else if (activation == kSigmoid) {
+    for (uint i = 0; i < 4; ++i) values[i] = sigmoid(values[i]);
+  } else if (activation == kRelu) {
+    for (uint i = 0; i < 4; ++i) values[i] = values[i] < 0.0f ? 0.0f : values[i];
+  } else if (activation == kLeakyRelu) {
+    for (uint i = 0; i < 4; ++i) values[i] = values[i] < 0.0f ? 0.1f * values[i] : values[i];
   }
-  if (activation == kRelu) return value < 0.0f ? 0.0f : value;
-  return activation == kLeakyRelu && value < 0.0f ? 0.1f * value : value;
+  return values;
 }
 
 // Adds the shortcut, if there is one, and writes the result to element `place` of a sample.
@@ -53,9 +61,15 @@ kernel void epilogue(device const float* x, constant long& x_step, device const 
   const uint plane = id / uint(lanes), sample = plane / uint(channels), channel = plane % uint(channels);
   if (sample >= uint(samples)) return;
   const Affine affine = fold(scale, shift, mean, variance, uint(terms), eps, channel);
-  for (uint pixel = id % uint(lanes); pixel < uint(area); pixel += uint(lanes)) {
-    const uint place = channel * uint(area) + pixel;
-    const float value = activate(float(x[sample * uint(x_step) + place]), affine, uint(activation));
-    store(value, residual, residual_step, out, out_step, sample, place);
+  const uint step = uint(lanes), first = channel * uint(area), stop = first + uint(area);
+  device const float* sums = x + sample * uint(x_step);
+  // A thread loads four pixels before it stores any, so that the loads can overlap.
+  for (uint place = first + id % step; place < stop; place += 4 * step) {
+    float4 values;
+    for (uint i = 0; i < 4; ++i) values[i] = place + i * step < stop ? float(sums[place + i * step]) : 0.0f;
+    values = activate(values, affine, uint(activation));
+    for (uint i = 0; i < 4; ++i) {
+      if (place + i * step < stop) store(values[i], residual, residual_step, out, out_step, sample, place + i * step);
+    }
   }
 }

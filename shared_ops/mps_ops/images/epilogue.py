@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
 }
 ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
-_PIXELS_PER_THREAD = 8
+_PIXELS_PER_THREAD = 16
 
 
 class Epilogue(NamedTuple):

@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ..runtime import KernelGate, Library
 
-_FILES = [f"images/{name}.metal" for name in ("epilogue", "conv2d", "separable_conv2d", "pyramid_pool")]
-_FLOAT_LIBRARY = Library.from_files(*_FILES)
+_FILES = [f"images/{name}.metal" for name in ("epilogue", "products", "conv2d", "separable_conv2d", "pyramid_pool")]
+_FLOAT_LIBRARY = Library.from_files("bits.metal", *_FILES)
 # Only tensors are pointers to device memory, so this changes what is stored and leaves all arithmetic in float32.
 _HALF_LIBRARY = Library(re.sub(r"(device (?:const )?|typedef )float\b", r"\1half", _FLOAT_LIBRARY.source))
 LIBRARIES = {torch.float32: _FLOAT_LIBRARY, torch.float16: _HALF_LIBRARY}
@@ -24,6 +25,10 @@ LIBRARIES = {torch.float32: _FLOAT_LIBRARY, torch.float16: _HALF_LIBRARY}
 _MAX_SPAN = 2**31 - 1
 # A launch with more multiplications could run for over 0.1 s on an M1.
 MAX_PRODUCTS = 2**32
+# These follow products.metal.
+PRODUCT_THREADS, _PIXELS_PER_THREAD, _FILTERS_PER_THREAD = 128, 4, 8
+# With fewer rows, a threadgroup makes as many products, but loads more values for them.
+_COST_OF_A_GROUP = {8: 1.0, 4: 1.15, 2: 1.5}
 
 Probe = Callable[[torch.dtype, torch.device, bool], Sequence[Tensor]]
 
@@ -53,8 +58,21 @@ def as_buffer(batch: Tensor) -> tuple[Tensor, int]:
         return batch, batch.stride(0)
     first, step = batch[0], batch.stride(0)
     if first.is_contiguous():
-        return batch.as_strided(((len(batch) - 1) * step + first.numel(),), (1,)), step
+        return batch.as_strided(((batch.shape[0] - 1) * step + first.numel(),), (1,)), step
     return batch.contiguous(), first.numel()
+
+
+@functools.lru_cache(maxsize=1024)
+def product_tiles(pixels: int, filters: int) -> tuple[int, int]:
+    """Return the ``rows`` of products.metal that waste the least work, and the threads of the launch."""
+
+    def groups(rows: int) -> int:
+        return -(-pixels // (PRODUCT_THREADS // rows * _PIXELS_PER_THREAD)) * -(
+            -filters // (rows * _FILTERS_PER_THREAD)
+        )
+
+    rows = min((8, 4, 2), key=lambda rows: groups(rows) * _COST_OF_A_GROUP[rows])
+    return rows, groups(rows) * PRODUCT_THREADS
 
 
 def checked_output(op: str, x: Tensor, shape: tuple[int, ...], out: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -87,3 +105,9 @@ def probe_tensors(dtype: torch.dtype, device: torch.device, kernel: bool) -> Cal
         return values.to(device) if kernel else values.float()
 
     return draw
+
+
+def plain_results_of_training(x: Tensor, weight: Tensor, grad: Tensor, *settings: int) -> list[Tensor]:
+    """Return a convolution's result and both gradients. ``settings`` are the stride, padding, dilation and groups."""
+    gradients = conv2d_input(x.shape, weight, grad, *settings), conv2d_weight(x, weight.shape, grad, *settings)
+    return [torch.conv2d(x, weight, None, *settings), *gradients]

@@ -8,6 +8,9 @@ from torch.nn import functional
 
 from .kernels import LIBRARIES, MAX_PRODUCTS, as_buffer, checked_output, gates, has_kernel, probe_tensors
 
+# This follows pyramid_pool.metal.
+_ROWS_PER_THREAD = 8
+
 
 def _plain(x: Tensor, windows: Sequence[int]) -> Tensor:
     x = x.detach().contiguous()
@@ -16,7 +19,9 @@ def _plain(x: Tensor, windows: Sequence[int]) -> Tensor:
 
 def _with_kernel(x: Tensor, windows: Sequence[int], out: Tensor) -> Tensor:
     reaches = [window // 2 for window in windows]
-    LIBRARIES[x.dtype].launch("pyramid_pool", *as_buffer(x), *as_buffer(out), *x.shape, *reaches, threads=x.numel())
+    samples, channels, height, width = x.shape
+    threads = samples * channels * -(-height // _ROWS_PER_THREAD) * width
+    LIBRARIES[x.dtype].launch("pyramid_pool", *as_buffer(x), *as_buffer(out), *x.shape, *reaches, threads=threads)
     return out
 
 

@@ -6,17 +6,27 @@ import torch
 from torch import Tensor
 
 from ..runtime import Autotuner
-from .conv2d import Conv, Plan, conv2d, kernel_is_faster, plain_conv2d, planned, with_torch
+from .conv2d import Conv, Plan, conv2d, fastest, plain_conv2d, planned, with_torch
 from .epilogue import Epilogue, output_arguments, probe_norm
-from .kernels import LIBRARIES, MAX_PRODUCTS, as_buffer, checked_output, gates, has_kernel, probe_tensors
+from .kernels import (
+    LIBRARIES,
+    MAX_PRODUCTS,
+    PRODUCT_THREADS,
+    as_buffer,
+    checked_output,
+    gates,
+    has_kernel,
+    probe_tensors,
+    product_tiles,
+)
 
-# These follow separable_conv2d.metal.
-_THREADS, _TILE_VALUES, _MAX_CHANNELS = 128, 4096, 256
+# This follows separable_conv2d.metal.
+_MAX_CHANNELS = 256
 
 
 def _with_kernel(x: Tensor, depthwise: Conv, pointwise: Conv, residual: Tensor | None, out: Tensor) -> Tensor:
     samples, filters, height, width = out.shape
-    tile_pixels = min(_THREADS, 1 << (_TILE_VALUES // x.shape[1]).bit_length() - 1)
+    rows, threads = product_tiles(samples * height * width, filters)
     arguments = (
         *as_buffer(x),
         depthwise.weight,
@@ -25,13 +35,13 @@ def _with_kernel(x: Tensor, depthwise: Conv, pointwise: Conv, residual: Tensor |
         *pointwise.epilogue.kernel_arguments(pointwise.weight),
         *output_arguments(residual, out),
     )
-    sizes, groups = (*x.shape, filters, depthwise.stride, tile_pixels), -(-samples * height * width // tile_pixels)
-    LIBRARIES[x.dtype].launch("separable_conv2d", *arguments, *sizes, threads=groups * _THREADS, group=_THREADS)
+    sizes = *x.shape, filters, depthwise.stride, rows
+    LIBRARIES[x.dtype].launch("separable_conv2d", *arguments, *sizes, threads=threads, group=PRODUCT_THREADS)
     return out
 
 
 def _probe(dtype: torch.dtype, device: torch.device, kernel: bool) -> list[Tensor]:
-    """Cover the widest tile and a narrow one, both strides, and slices of the channels."""
+    """Cover more channels than threads, several tiles, both strides, and slices of the channels."""
     draw, results = probe_tensors(dtype, device, kernel), []
     for stride, channels, filters in ((1, 5, 35), (2, 130, 11)):
         x = draw(2, channels + 1, 9, 10)[:, 1:]
@@ -77,15 +87,15 @@ AUTOTUNER = Autotuner(
 
 def _make_plan(x: Tensor, depthwise: Conv, pointwise: Conv) -> Plan:
     shape, channels = pointwise.output_shape(depthwise.output_shape(x.shape)), x.shape[1]
-    with_kernel = (
+    fits = (
         (depthwise.weight.shape, depthwise.padding) == ((channels, 1, 3, 3), 1)
         and (pointwise.weight.shape[1:], pointwise.stride, pointwise.padding) == ((channels, 1, 1), 1, 0)
         and channels <= _MAX_CHANNELS
         and 0 < math.prod(shape) * channels <= MAX_PRODUCTS
         and has_kernel(GATES, x)
-        and kernel_is_faster(AUTOTUNER, x, shape, depthwise.weight, pointwise.weight, options=(depthwise.stride,))
     )
-    return Plan(shape, with_kernel)
+    weights = depthwise.weight, pointwise.weight
+    return Plan(shape, fastest(AUTOTUNER, x, shape, *weights, options=(depthwise.stride,)) if fits else "torch")
 
 
 def separable_conv2d(
@@ -109,8 +119,8 @@ def separable_conv2d(
     Raises:
         ValueError: If the shapes do not fit together.
     """
-    shape, with_kernel = planned(_make_plan, x, depthwise, pointwise)
-    if with_kernel:
+    shape, name = planned(_make_plan, x, depthwise, pointwise)
+    if name == "kernel":
         out = checked_output("separable_conv2d", x, shape, out, residual)
         return _with_kernel(x, depthwise, pointwise, residual, out)
     return conv2d(conv2d(x, depthwise), pointwise, residual, out)

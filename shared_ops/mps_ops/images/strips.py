@@ -42,10 +42,13 @@ def strips_of(samples: int, channels: int, height: int, width: int) -> Strips:
     return Strips(samples, channels, area, strip_pixels, samples * -(-area // strip_pixels))
 
 
-def can_train_with_kernels(gate: KernelGate, x: Tensor, *tensors: Tensor) -> bool:
-    """Return whether an op's kernels can take a batch and a layer's tensors. It may run their first-use check."""
-    if not all(tensor.dtype is torch.float32 and tensor.device == x.device for tensor in (x, *tensors)):
+def can_train_with_kernels(x: Tensor, channels: int, weight: Tensor, *gates: KernelGate) -> bool:
+    """Return whether kernels can take a batch, which has up to ``channels`` on its way. It may run their checks."""
+    device, (samples, _, height, width) = x.device, x.shape
+    if not (x.dtype is weight.dtype is torch.float32 and weight.device == device):
         return False
     # A plane that is smaller than a SIMD group still takes all its threads.
-    is_small_enough = x.numel() > 0 and max(x.numel(), x.shape[0] * x.shape[1] * _LANES) <= _MAX_ELEMENTS
-    return is_small_enough and gate.is_open(x.device) and not torch.is_autocast_enabled(x.device.type)
+    is_small_enough = x.numel() > 0 and samples * channels * max(height * width, _LANES) <= _MAX_ELEMENTS
+    return (
+        is_small_enough and all(gate.is_open(device) for gate in gates) and not torch.is_autocast_enabled(device.type)
+    )

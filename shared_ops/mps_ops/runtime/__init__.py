@@ -11,6 +11,7 @@ from .cuda import CudaProgram
 from .device import commit, is_out_of_memory, largest_buffer_bytes, torch_has, with_commits
 from .first_use import KernelFallbackWarning, KernelGate, kernels_enabled
 from .launcher import Library
+from .recording import Recording
 from .source import (
     FLOAT_WITHOUT_SUFFIX,
     SOURCE_NAME,
@@ -34,6 +35,7 @@ __all__ = [
     "KernelGate",
     "Library",
     "Parameter",
+    "Recording",
     "Signature",
     "commit",
     "entry_call",

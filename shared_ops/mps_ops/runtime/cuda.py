@@ -8,7 +8,7 @@ import functools
 import re
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -107,13 +107,19 @@ def _struct_code(parameter: Parameter) -> str:
 class _Function:
     """A loaded kernel, and the block of memory through which it gets its arguments, 8 bytes each."""
 
-    def __init__(self, kernel: Signature) -> None:
-        self.handle = c_void_p()
-        self.layout = struct.Struct("=" + "".join(map(_struct_code, kernel.buffers)))
-        self.tensor_positions = [i for i, parameter in enumerate(kernel.buffers) if not parameter.by_reference]
-        self.values = ctypes.create_string_buffer(self.layout.size)
-        start = ctypes.addressof(self.values)
-        self.pointers = (c_void_p * len(kernel.buffers))(*range(start, start + self.layout.size, 8))
+    def __init__(self, kernel: Signature, handle: c_void_p) -> None:
+        self.kernel, self.handle = kernel, handle
+        self._layout = struct.Struct("=" + "".join(map(_struct_code, kernel.buffers)))
+        self._tensor_positions = [i for i, parameter in enumerate(kernel.buffers) if not parameter.by_reference]
+        self._values = ctypes.create_string_buffer(self._layout.size)
+        start = ctypes.addressof(self._values)
+        self.pointers = (c_void_p * len(kernel.buffers))(*range(start, start + self._layout.size, 8))
+
+    def set_arguments(self, arguments: Sequence[Any]) -> None:
+        values = list(arguments)
+        for position in self._tensor_positions:
+            values[position] = values[position].data_ptr()
+        self._layout.pack_into(self._values, 0, *values)
 
 
 class CudaProgram:
@@ -127,7 +133,7 @@ class CudaProgram:
         _call_driver("cuDeviceGet", byref(handle), device.index)
         _call_driver("cuDevicePrimaryCtxRetain", byref(self._context), handle)
         self._in_context("cuModuleLoadData", byref(module), cubin)
-        self._functions = {name: _Function(kernel) for name, kernel in signatures(source).items()}
+        self._functions = {name: _Function(kernel, c_void_p()) for name, kernel in signatures(source).items()}
         for name, function in self._functions.items():
             self._in_context("cuModuleGetFunction", byref(function.handle), module, f"{name}_entry".encode())
 
@@ -139,12 +145,24 @@ class CudaProgram:
         finally:
             _driver().cuCtxPopCurrent_v2(None)
 
+    def _queue(self, function: _Function, grid: Sequence[int], _kept_alive: object = None) -> None:
+        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
+        arguments = function.handle, *grid, 0, stream, function.pointers, None
+        # The thread nearly always has the right context already. If not, the driver refuses and queues nothing.
+        if _driver().cuLaunchKernel(*arguments):
+            self._in_context("cuLaunchKernel", *arguments)
+
     def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
         """Queue a kernel on torch's current stream, with ``groups`` blocks of ``group`` threads along three axes."""
-        function, values = self._functions[name], list(arguments)
-        for position in function.tensor_positions:
-            values[position] = values[position].data_ptr()
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
+        function = self._functions[name]
         with self._lock:
-            function.layout.pack_into(function.values, 0, *values)
-            self._in_context("cuLaunchKernel", function.handle, *groups, *group, 0, stream, function.pointers, None)
+            function.set_arguments(arguments)
+            self._queue(function, (*groups, *group))
+
+    def bind(
+        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
+    ) -> Callable[[], None]:
+        """Return a function that makes this launch each time that it is called. The tensors must keep their memory."""
+        function = _Function(self._functions[name].kernel, self._functions[name].handle)
+        function.set_arguments(arguments)
+        return functools.partial(self._queue, function, (*groups, *group), arguments)

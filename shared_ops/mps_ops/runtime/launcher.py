@@ -13,6 +13,7 @@ import torch
 
 from .cuda import CudaProgram
 from .metal import MetalProgram
+from .recording import Recording
 from .source import Parameter, Signature, signatures
 
 _PACKAGE_FOLDER = Path(__file__).parents[1]
@@ -90,18 +91,15 @@ class _ArgumentChecker:
 
     def _device_if_ready(self, arguments: Sequence[Any]) -> torch.device | None:
         """Return the device if every argument can be passed just as it is, and otherwise None."""
-        if len(arguments) != len(self._types):
+        if not (len(arguments) == len(self._types) and self._dtypes and all(map(isinstance, arguments, self._types))):
             return None
-        device = None
+        device = arguments[self._dtypes[0][0]].device
         for position, dtype in self._dtypes:
             tensor = arguments[position]
-            if not (isinstance(tensor, torch.Tensor) and tensor.dtype is dtype and tensor.is_contiguous()):
+            if not (tensor.dtype is dtype and tensor.is_contiguous() and 0 < tensor.numel() <= _MAX_ELEMENTS):
                 return None
-            if not 0 < tensor.numel() <= _MAX_ELEMENTS or (device and tensor.device != device):
+            if tensor.device != device:
                 return None
-            device = device or tensor.device
-        if not all(map(isinstance, arguments, self._types)):
-            return None
         for position in self._vectors:
             if arguments[position].storage_offset() % 4:
                 return None
@@ -136,7 +134,7 @@ def _three_axes(sizes: int | tuple[int, ...]) -> tuple[int, ...]:
 def _grid(threads: int | tuple[int, ...], group: int | tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return the number of threadgroups, and their size, along three axes."""
     counts, sizes = _three_axes(threads), _three_axes(group)
-    groups = tuple(-(-count // size) for count, size in zip(counts, sizes, strict=True))
+    groups = tuple(max(0, -(-count // size)) for count, size in zip(counts, sizes, strict=True))
     if max(counts) > _MAX_ELEMENTS or any(map(operator.gt, groups, _MAX_GROUPS)):
         raise ValueError(f"{threads} threads are too many for one launch.")
     return groups, sizes
@@ -212,5 +210,9 @@ class Library:
             raise KeyError(f"There is no kernel named {name!r}, only: {', '.join(self._checkers)}.") from None
         device, values = checker.check(arguments)
         groups, sizes = _grid(threads, group)
-        if min(groups) > 0:
-            (self._programs.get(device) or self._compile(device)).launch(name, values, groups, sizes)
+        if 0 in groups:
+            return
+        program = self._programs.get(device) or self._compile(device)
+        program.launch(name, values, groups, sizes)
+        if recording := Recording.current():
+            recording.add(program.bind(name, values, groups, sizes))

@@ -1,7 +1,7 @@
 """The runtime for Apple GPUs. Nothing else calls ``torch.mps.compile_shader``."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,9 +23,15 @@ class MetalProgram:
 
     def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
         """Queue a kernel, with ``groups`` threadgroups of ``group`` threads along three axes."""
+        self.bind(name, arguments, groups, group)()
+
+    def bind(
+        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
+    ) -> Callable[[], None]:
+        """Return a function that makes this launch each time that it is called."""
         pipeline = self._pipeline(name)
         if group[0] * group[1] * group[2] > pipeline.max_threads_per_threadgroup:
             limit = pipeline.max_threads_per_threadgroup
             raise RuntimeError(f"This GPU runs {name} in groups of at most {limit} threads, not {group}.")
         threads = [count * size for count, size in zip(groups, group, strict=True)]
-        pipeline(*arguments, threads=threads, group_size=list(group))
+        return functools.partial(pipeline, *arguments, threads=threads, group_size=list(group))

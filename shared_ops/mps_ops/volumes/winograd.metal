@@ -1,34 +1,14 @@
-// The transforms of Winograd's F(4, 3) convolution along three axes. It needs voxels.metal.
+// The transforms of Winograd's F(4, 3) convolution along three axes. It needs voxels.metal and winograd_lines.metal.
 //
 // The output is cut into tiles of 4 × 4 × 4 voxels, numbered through the whole batch. A tile's 6 × 6 × 6 inputs become
-// 216 values at the points 0, ±kA, ±kB and infinity of each axis. A launch takes `count` tiles from `first_tile` on,
+// 216 values, one for each three of the points. A launch takes `count` tiles from `first_tile` on,
 // and their values have the shape (216, channels, count).
 //
 // A threadgroup takes kTiles tiles of one channel, with six threads for each. Each thread first transforms one plane,
 // and after a barrier some lines along the depth. So no thread needs more than 36 values in its registers.
 
-// These must match winograd.py.
-constant constexpr float kA = 0.75f, kB = 1.5f;
+// This must match winograd.py.
 constant constexpr uint kTiles = 16;
-
-struct Line { float at[6]; };
-
-// Takes six inputs to the six points.
-inline Line from_inputs(Line d) {
-  const float a2 = kA * kA, b2 = kB * kB;
-  const float even_a = d.at[4] - b2 * d.at[2], odd_a = kA * (d.at[3] - b2 * d.at[1]);
-  const float even_b = d.at[4] - a2 * d.at[2], odd_b = kB * (d.at[3] - a2 * d.at[1]);
-  return {{a2 * b2 * d.at[0] - (a2 + b2) * d.at[2] + d.at[4], even_a + odd_a, even_a - odd_a, even_b + odd_b,
-           even_b - odd_b, a2 * b2 * d.at[1] - (a2 + b2) * d.at[3] + d.at[5]}};
-}
-
-// Takes the six points to four outputs. Output i is the sum of each point's value times its i-th power.
-inline Line to_outputs(Line m) {
-  const float sum_a = m.at[1] + m.at[2], odd_a = kA * (m.at[1] - m.at[2]);
-  const float sum_b = m.at[3] + m.at[4], odd_b = kB * (m.at[3] - m.at[4]);
-  return {{m.at[0] + sum_a + sum_b, odd_a + odd_b, kA * kA * sum_a + kB * kB * sum_b,
-           kA * kA * odd_a + kB * kB * odd_b + m.at[5], 0.0f, 0.0f}};
-}
 
 // The transpose of to_outputs, which takes the gradients of four outputs to the six points.
 inline Line from_outputs(Line g) {

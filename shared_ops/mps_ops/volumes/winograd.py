@@ -17,12 +17,12 @@ from torch.nn.grad import conv3d_input, conv3d_weight
 
 from .._broadcast import slices
 from .._registration import differentiable_gradients, needs_plain_backward
+from ..images import filter_transform
 from ..runtime import KernelGate, Library, with_commits
 from .voxels import MAX_ELEMENTS, probe_values
 
-_LIBRARY = Library.from_files("volumes/voxels.metal", "volumes/winograd.metal")
-# These must match winograd.metal. Points this close to 1 keep the transforms' rounding errors small.
-_FINITE_POINTS = (0.0, 0.75, -0.75, 1.5, -1.5)
+_LIBRARY = Library.from_files("volumes/voxels.metal", "images/winograd_lines.metal", "volumes/winograd.metal")
+# These must match winograd.metal.
 _TILE_SIDE, _POINTS, _TILES_PER_GROUP, _THREADS_PER_TILE = 4, 216, 16, 6
 # The transformed tiles of a piece of the work have this many elements, or half as many as the input if that is more.
 _MIN_PIECE_ELEMENTS = 2**24
@@ -30,18 +30,6 @@ _MIN_PIECE_ELEMENTS = 2**24
 _MAX_PIECE_TILES = 16_384
 # With more channels, the transformed weights alone would take gigabytes.
 _MAX_CHANNELS = 1024
-
-
-@functools.cache
-def _filter_transform(device: torch.device) -> Tensor:
-    """Return the matrix of shape ``(216, 27)`` that takes a filter to the points."""
-    rows = [
-        [point**power / math.prod(point - other for other in _FINITE_POINTS if other != point) for power in range(3)]
-        for point in _FINITE_POINTS
-    ]
-    with torch.inference_mode(False):
-        line = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64, device="cpu")
-        return torch.kron(line, torch.kron(line, line)).float().to(device)
 
 
 class _Tiles:
@@ -80,7 +68,7 @@ class _Tiles:
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], relu: bool = False) -> Tensor:
     filters, channels = weight.shape[:2]
-    weight_points = (_filter_transform(x.device) @ weight.reshape(-1, 27).T).view(_POINTS, filters, channels)
+    weight_points = (filter_transform(3, x.device) @ weight.reshape(-1, 27).T).view(_POINTS, filters, channels)
     tiles = _Tiles(x, filters, padding)
     out = x.new_empty(tiles.out_shape)
     for piece in tiles.pieces():
@@ -99,7 +87,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
     tiles, sums = _Tiles(x, filters, padding), x.new_zeros(_POINTS, filters, channels)
     for piece in tiles.pieces():
         sums += torch.bmm(tiles.to_points(grad, piece, None), tiles.to_points(x, piece, padding).mT)
-    return (sums.view(_POINTS, -1).T @ _filter_transform(x.device)).view(filters, channels, 3, 3, 3)
+    return (sums.view(_POINTS, -1).T @ filter_transform(3, x.device)).view(filters, channels, 3, 3, 3)
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:

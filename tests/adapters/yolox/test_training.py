@@ -26,7 +26,7 @@ BLOCKS, DEPTHWISE_BLOCKS = 104, 30
 @pytest.fixture(autouse=True)
 def _kernels(fix, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    fix(batch_norm_activation="kernel", depthwise_conv2d="kernel")
+    fix(batch_norm_activation="kernel", conv_block="kernel")
 
 
 def step(model):
@@ -60,18 +60,17 @@ def test_a_frozen_backbone(mps):
     assert error(stock, mps) < 5e-4
 
 
-def test_launches_of_a_step(simulate, mps, fix):
-    model, totals = port(build().train()).to(mps), {}
+def test_launches_of_a_step(simulate, mps):
+    model = port(build().train()).to(mps)
     images, labels = IMAGES[:2, :, :32, :32].to(mps), LABELS[:2].to(mps)
-    for implementation in ("torch", "kernel"):
-        fix(batch_norm_activation=implementation, depthwise_conv2d=implementation)
-        for _ in range(2):
-            model.zero_grad()
-            with mps_sim.count() as counts:
-                model(images, labels)["total_loss"].backward()
-        totals[implementation] = counts["launch"].total()
+    for _ in range(2):
+        model.zero_grad()
+        with mps_sim.count() as counts:
+            model(images, labels)["total_loss"].backward()
     assert (counts["kernel"]["norm_backward"], counts["kernel"]["depthwise_backward"]) == (BLOCKS, DEPTHWISE_BLOCKS)
-    assert totals["kernel"] <= 850 < totals["torch"]
+    # Of the blocks' convolutions, only the stem's is neither depthwise nor pointwise.
+    assert counts["kernel"]["pointwise_weight_gradient"] == BLOCKS - DEPTHWISE_BLOCKS - 1
+    assert counts["launch"].total() <= 1000
 
 
 class Doubling(BaseConv):

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import mps_sim
 from helpers import relative_error
-from mps_ops.images import Conv, Epilogue, apply_epilogue, conv2d, pyramid_pool, separable_conv2d
+from mps_ops.images import Conv, Epilogue, apply_epilogue, conv2d, pyramid_pool, separable_conv2d, winograd_conv2d
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -76,6 +76,9 @@ def check(op, x, convs, device, dtype):
     ("shape", "options"),
     [
         ((3, 5, 9, 11), {"filters": 13, "window": 1}),
+        ((2, 19, 9, 11), {"filters": 125, "window": 1}),
+        ((2, 9, 12, 11), {"filters": 29, "window": 3, "padding": 2}),
+        ((2, 5, 6, 7), {"filters": 3, "window": 1, "stride": 2}),
         ((1, 133, 3, 2), {"filters": 1, "window": 1, "tensors": 1, "activation": "sigmoid"}),
         ((2, 31, 7, 10), {"filters": 9, "window": 3, "stride": 2, "activation": "leaky_relu"}),
         ((2, 3, 1, 1), {"filters": 8, "window": 3, "tensors": 0, "activation": "relu"}),
@@ -105,6 +108,26 @@ def test_separable_conv2d(mps, implementation, dtype, shape, filters, window, st
     channels = shape[1]
     convs = [layer(channels, channels, window, stride, channels), layer(channels, filters, 1, activation="leaky_relu")]
     check(separable_conv2d, torch.randn(shape), convs, mps, dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "stride"),
+    [((3, 5, 9, 11), 13, 1), ((1, 40, 8, 4), 3, 1), ((2, 3, 1, 1), 2, 1), ((2, 3, 8, 8), 2, 2)],
+)
+@EACH_DTYPE
+def test_winograd_serves_the_layers_that_suit_it(mps, fix, monkeypatch, dtype, shape, filters, stride):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    fix(conv2d="winograd")
+    conv = layer(shape[1], filters, 3, stride)._replace(plans={})
+    check(conv2d, torch.randn(shape), [conv], mps, dtype)
+    [plan] = conv.plans.values()
+    assert plan.implementation == ("winograd" if (stride, dtype) == (1, torch.float32) else "torch")
+
+
+def test_winograd_takes_a_large_batch_in_pieces(mps, fix, monkeypatch):
+    fix(conv2d="winograd")
+    monkeypatch.setattr(winograd_conv2d, "_MAX_PIECE_ELEMENTS", 2 * 36 * 4 * 30)
+    check(conv2d, torch.randn(5, 3, 18, 23), [layer(3, 4, 3)], mps, torch.float32)
 
 
 def test_each_path_without_the_autotuner_fixed(device, fix, monkeypatch):
@@ -148,7 +171,7 @@ def test_a_layers_plans_follow_its_input_and_its_filters(mps, implementation):
         x, conv = torch.randn(1, 4, side, side), layer(4, filters, 3)
         out = conv2d(x.to(mps), moved(conv, mps)._replace(plans=plans))
         assert relative_error(out, reference(x, conv)) < TOLERANCES[torch.float32]
-    assert [plan.with_kernel for plan in plans.values()] == [implementation == "kernel"] * 3
+    assert [plan.implementation for plan in plans.values()] == [implementation] * 3
 
 
 def test_launches(simulate, mps, implementation):

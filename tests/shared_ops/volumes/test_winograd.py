@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mps_sim
 from helpers import relative_error, with_gradients
+from mps_ops.images import winograd_conv2d
 from mps_ops.volumes import autotuned_conv3d, conv3d, winograd
 
 # The largest error in these tests is 3e-6, about ten times that of a direct sum in float32.
@@ -58,8 +59,8 @@ def test_large_work_is_done_in_pieces(mps, simulate, monkeypatch):
 
 def test_a_slightly_wrong_point_would_fail(mps, monkeypatch):
     assert winograd.GATE.is_open(mps)
-    monkeypatch.setattr(winograd, "_FINITE_POINTS", (0.0, 0.7501, -0.75, 1.5, -1.5))
-    monkeypatch.setattr(winograd, "_filter_transform", winograd._filter_transform.__wrapped__)
+    monkeypatch.setattr(winograd_conv2d, "_FINITE_POINTS", (0.0, 0.7501, -0.75, 1.5, -1.5))
+    monkeypatch.setattr(winograd, "filter_transform", winograd.filter_transform.__wrapped__)
     assert worst_error((torch.randn(1, 2, 4, 4, 4), torch.randn(2, 2, 3, 3, 3)), mps) > 2 * TOLERANCE
 
 

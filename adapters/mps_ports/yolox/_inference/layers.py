@@ -34,6 +34,10 @@ class Block(NamedTuple):
             has_usual_tensors = norm.affine and len(norm._parameters) == 2 and conv.bias is None
             require_covered(has_usual_tensors, "a BatchNorm has no weights, or follows a bias")
 
+    def tables(self) -> list[dict[str, Any]]:
+        """Return the dictionaries in which the layers hold their tensors."""
+        return [self.conv._parameters, *(() if self.norm is None else (self.norm._parameters, self.norm._buffers))]
+
     def read(self) -> Conv:
         """Return the tensors that the layers hold now. It skips ``getattr``, which is slow on a module."""
         conv, norm, activation, plans = self

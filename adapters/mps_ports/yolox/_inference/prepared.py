@@ -1,6 +1,5 @@
 """Decide, call by call, whether a ported model runs its fused graph or its own ``forward``."""
 
-from collections.abc import Callable
 from typing import Any, cast
 from unittest.mock import ANY
 
@@ -11,7 +10,7 @@ from ..._fallback import NotCovered, report_fallback, require_covered
 from ..._hooks import has_global_hooks
 from ..._wrapping import Method
 from .fusion import fuse
-from .layers import Block
+from .replay import Replayer
 from .tracing import SIZE_ATTRIBUTES, trace
 
 # The attribute in which a model keeps its ``_Prepared``. Copies and pickles leave it out.
@@ -29,7 +28,7 @@ def _settings(module: nn.Module) -> dict[str, object]:
 class _Prepared:
     """A model's fused graph, which serves for as long as the model's structure and settings stay as they are.
 
-    The graph is handed the layers' own tensors with each call, so it cannot miss a change of the weights.
+    The graph reads the layers' own tensors in each call, so it cannot miss a change of the weights.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -41,7 +40,7 @@ class _Prepared:
         self._settings = [_settings(model) | {ATTRIBUTE: ANY}, *map(_settings, self._inner)]
         self._head_settings = self._settings[1 + self._inner.index(self._head)]
         self._ignore_sizes()
-        self._fused: tuple[Callable[..., Any], list[Block]] | str | None = None  # A text says why there is none.
+        self._fused: Replayer | str | None = None  # A text says why there is none.
 
     def _ignore_sizes(self) -> None:
         """Each forward pass leaves the sizes of the levels on the head, which is no change of the model."""
@@ -69,14 +68,13 @@ class _Prepared:
         require_covered(is_whole, f"its input is no batch of images whose sides are multiples of {step}")
         if self._fused is None:
             try:
-                self._fused = fuse(model, trace(model))
+                self._fused = Replayer(*fuse(model, trace(model)))
             except NotCovered as reason:
                 self._fused = str(reason)
         if isinstance(self._fused, str):
             raise NotCovered(self._fused)
-        function, blocks = self._fused
         try:
-            result, attributes = function([block.read() for block in blocks], x, self._head.strides)
+            result, attributes = self._fused(x, self._head.strides)
         except TypeError as error:
             raise NotCovered("its tensors are not all of one type") from error
         vars(self._head).update(attributes)
