@@ -10,7 +10,7 @@ from torch_geometric.nn import MaxAggregation, MessagePassing, PointNetConv
 from torch_geometric.typing import Adj
 
 import mps_ops
-from mps_ops.points import PaddedEdges, edge_layer, pad_edges
+from mps_ops.points import PaddedEdges, edge_terms, pad_edges
 from mps_ops.runtime import is_traced
 
 from .._fallback import NotCovered, report_fallback
@@ -74,19 +74,17 @@ def _check_inputs(
         raise NotCovered("it has no points")
 
 
-def _linear_of_edges(linear: Linear, x: Tensor, offsets: Tensor, edges: PaddedEdges) -> Tensor:
+def _linear_of_edges(linear: Linear, x: Tensor | None, offsets: Tensor, edges: PaddedEdges) -> Tensor:
     """Return ``linear(cat([x[edges.source], offsets]))``, with one row for each padded edge.
 
     The features are multiplied once per point instead of once per edge. The positions cannot be: far from the origin,
     the difference of their products would lose most of its digits.
     """
-    feature_weight, offset_weight = linear.weight[:, : x.shape[1]], linear.weight[:, x.shape[1] :]
-    per_point = mps_ops.matmul(x, feature_weight.T)
-    if linear.bias is not None:
-        per_point = per_point + linear.bias
-    # Given only a weight, edge_layer is a linear map of each edge's row.
-    per_edge = edge_layer(offsets, edges, weight=offset_weight.contiguous())
-    return per_edge + per_point.index_select(0, edges.source)
+    if x is None:
+        return edge_terms(edges, offsets=offsets, weight=linear.weight, bias=linear.bias)
+    feature_weight, offset_weight = linear.weight.split([x.shape[1], offsets.shape[1]], 1)
+    by_source = mps_ops.matmul(x, feature_weight.T)
+    return edge_terms(edges, by_source, offsets=offsets, weight=offset_weight, bias=linear.bias)
 
 
 def _max_of_messages(
@@ -105,10 +103,10 @@ def _max_of_messages(
     if source_pos.is_cpu and edges.nan_if_out_of_range.isnan():
         raise IndexError(f"edge_index points outside the {num_sources} sources or {num_targets} targets.")
     offsets = source_pos.index_select(0, edges.source) - target_pos.index_select(0, edges.target)
-    if x is None:
-        messages = offsets
-    elif (first := first_linear(layers)) is not None:
+    if (first := first_linear(layers)) is not None:
         messages, layers = _linear_of_edges(first, x, offsets, edges), layers[1:]
+    elif x is None:
+        messages = offsets
     else:
         messages = torch.cat([x.index_select(0, edges.source), offsets], 1)
     return max_of_layers(layers, messages, edges, num_targets) + edges.nan_if_out_of_range

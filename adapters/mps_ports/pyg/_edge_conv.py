@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.nn import DynamicEdgeConv
 
 import mps_ops
-from mps_ops.points import PaddedEdges, neighbor_max, pad_edges
+from mps_ops.points import PaddedEdges, edge_terms, neighbor_max, pad_edges
 
 from .._fallback import require_covered
 from ._conv import check_precision, check_settings
@@ -38,8 +38,7 @@ def _max_of_messages(layers: list[Layer], sources: Tensor, targets: Tensor, edge
     first = first_linear(layers)
     # For a layer that widens its input, gathering the wide terms would cost more than the product saves.
     if first is not None and len(first.weight) <= first.weight.shape[1]:
-        by_source, by_target = _terms_by_point(first, sources, targets)
-        x = by_source.index_select(0, edges.source).add_(by_target.index_select(0, edges.target))
+        x = edge_terms(edges, *_terms_by_point(first, sources, targets))
         return max_of_layers(layers[1:], x, edges, len(targets))
     own = targets.index_select(0, edges.target)
     x = torch.cat([own, sources.index_select(0, edges.source) - own], 1)

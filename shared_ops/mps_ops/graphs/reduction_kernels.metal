@@ -15,20 +15,38 @@ inline float neutral(long reduce) {
   return reduce == kMax ? -INFINITY : reduce == kMin ? INFINITY : reduce == kMul ? 1.0f : 0.0f;
 }
 
-// Keys are compared, so that NaN wins.
-inline float combine(long reduce, float a, float b) {
+// NaN wins both extremes.
+inline float4 combine(long reduce, float4 a, float4 b) {
   if (reduce == kSum || reduce == kMean) return a + b;
   if (reduce == kMul) return a * b;
-  return (reduce == kMax ? to_key(b) > to_key(a) : to_key(-b) > to_key(-a)) ? b : a;
+  if (reduce == kMax) {
+    for (uint i = 0; i < 4; ++i) a[i] = b[i] > a[i] || isnan(b[i]) ? b[i] : a[i];
+  } else {
+    for (uint i = 0; i < 4; ++i) a[i] = b[i] < a[i] || isnan(b[i]) ? b[i] : a[i];
+  }
+  return a;
 }
 
-// Combines `result` with the column's values from place `first` up to `stop`.
-inline float fold(float result, device const float* column, device const long* order, long has_order, long reduce,
-                  uint width, uint first, uint stop) {
-  for (uint place = first; place < stop; ++place) {
-    result = combine(reduce, result, column[(has_order ? uint(order[place]) : place) * width]);
+// Combines `results` with the column's values from place `first` up to `stop`. Each of the four takes every fourth
+// place, so that their loads can overlap.
+inline float4 fold(float4 results, device const float* column, device const long* order, long has_order, long reduce,
+                   uint width, uint first, uint stop) {
+  const float filler = neutral(reduce);
+  for (uint place = first; place < stop; place += 4) {
+    uint4 rows = uint4(0u, 1u, 2u, 3u) + place;
+    if (has_order) {
+      for (uint i = 0; i < 4; ++i) rows[i] = uint(order[min(place + i, stop - 1)]);
+    }
+    float4 values;
+    for (uint i = 0; i < 4; ++i) values[i] = place + i < stop ? column[rows[i] * width] : filler;
+    results = combine(reduce, results, values);
   }
-  return result;
+  return results;
+}
+
+inline float combine_all(long reduce, float4 four) {
+  const float4 pairs = combine(reduce, four, float4(four.y, four.x, four.w, four.z));
+  return combine(reduce, pairs, float4(pairs.z)).x;
 }
 
 // Returns how many pointers are at or before a place. The place's segment is one less, if that is in [0, size).
@@ -49,8 +67,9 @@ kernel void reduce_strips(device const float* values, device const long* order, 
   if (strip.first == strip.stop) return;
   const uint next = pointers_up_to(pointers, uint(size), strip.first);
   if (next == 0 || next > uint(size) || pointers[next] < long(strip.stop)) return;
-  totals[id] = fold(neutral(reduce), values + strip.column, order, has_order, reduce, strip.width, strip.first,
-                    strip.stop);
+  const float4 none = float4(neutral(reduce));
+  totals[id] = combine_all(
+      reduce, fold(none, values + strip.column, order, has_order, reduce, strip.width, strip.first, strip.stop));
 }
 
 // An empty segment gets 1 for a product, and otherwise 0.
@@ -62,12 +81,16 @@ kernel void reduce_segments(device const float* values, device const long* order
   if (segment >= uint(size)) return;
   const uint first = uint(clamp(pointers[segment], 0l, rows));
   const uint stop = uint(clamp(pointers[segment + 1], long(first), rows));
-  // The segment has some places, then whole strips, and then some more places. Any of the three may be missing.
-  const uint first_strip = (first + length - 1) / length, stop_strip = max(first_strip, stop / length);
-  const uint head_stop = min(first_strip * length, stop);
-  float result = fold(neutral(reduce), values + column, order, has_order, reduce, width, first, head_stop);
-  result = fold(result, totals + column, order, 0, reduce, width, first_strip, stop_strip);
-  result = fold(result, values + column, order, has_order, reduce, width, stop_strip * length, stop);
+  float4 results = float4(neutral(reduce));
+  // A long segment has some places, then whole strips, and then some more places. Any of the three may be missing.
+  uint rest = first;
+  if (stop - first > length) {
+    const uint first_strip = (first + length - 1) / length, stop_strip = stop / length;
+    results = fold(results, values + column, order, has_order, reduce, width, first, first_strip * length);
+    results = fold(results, totals + column, order, 0, reduce, width, first_strip, stop_strip);
+    rest = stop_strip * length;
+  }
+  float result = combine_all(reduce, fold(results, values + column, order, has_order, reduce, width, rest, stop));
   if (first == stop) result = reduce == kMul ? 1.0f : 0.0f;
   else if (reduce == kMean) result /= float(stop - first);
   out[id] = result;
@@ -91,17 +114,53 @@ kernel void spread_segments(device float* grad_values, device const float* grad,
   }
 }
 
-// Lowers each entry of `winners`, of shape (size, columns), to the first row whose value equals that entry of
-// `extremes`, or with `last` raises it to the last. `index`, of shape (rows), has each row's segment.
-kernel void winning_rows(device const float* values, device const long* index, device const float* extremes,
-                         device atomic_int* winners, constant long& last, constant long& size, constant long& rows,
-                         constant long& columns, constant long& strip_rows, uint id [[thread_position_in_grid]]) {
+// Lowers each entry of `winners`, of shape (size, columns), to the first row whose key is that entry of `keys`, or with
+// `last` raises it to the last. The keys are those of segment_max.metal. `index`, of shape (rows), has the segments.
+kernel void winning_rows(device const float* values, device const int* index, device const uint* keys,
+                         device atomic_int* winners, constant long& smallest, constant long& last, constant long& size,
+                         constant long& rows, constant long& columns, constant long& strip_rows,
+                         uint id [[thread_position_in_grid]]) {
   const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
   for (uint row = strip.first; row < strip.stop; ++row) {
-    if (index[row] < 0 || index[row] >= size) continue;
+    if (uint(index[row]) >= uint(size)) continue;
     const uint place = uint(index[row]) * strip.width + strip.column;
-    if (to_key(values[row * strip.width + strip.column]) != to_key(extremes[place])) continue;
+    const float value = values[row * strip.width + strip.column];
+    if (to_key(smallest ? -value : value) != keys[place]) continue;
     if (last) atomic_fetch_max_explicit(winners + place, int(row), memory_order_relaxed);
     else atomic_fetch_min_explicit(winners + place, int(row), memory_order_relaxed);
+  }
+}
+
+// Raises each entry of `stops`, of shape (size) and zeroed by the host, to one more than its segment's last row.
+kernel void find_last_rows(device const long* index, device atomic_uint* stops, constant long& size,
+                           constant long& rows, uint row [[thread_position_in_grid]]) {
+  if (row >= uint(rows) || index[row] < 0 || index[row] >= size) return;
+  // In a run of one segment, only the last row needs an atomic.
+  if (row + 1 < uint(rows) && index[row + 1] == index[row]) return;
+  atomic_fetch_max_explicit(stops + index[row], row + 1, memory_order_relaxed);
+}
+
+// Copies those rows of a matrix of 32-bit words. An empty segment gets zeros.
+kernel void take_last_rows(device const int* words, device const uint* stops, device int* out, constant long& size,
+                           constant long& columns, uint id [[thread_position_in_grid]]) {
+  const uint width = uint(columns), segment = id / width;
+  if (segment >= uint(size)) return;
+  out[id] = stops[segment] ? words[(stops[segment] - 1) * width + id % width] : 0;
+}
+
+// Raises `out` to each segment's maximum, or lowers it to its minimum. It must start with one of the segment's rows.
+kernel void integer_extremes(device const int* values, device const long* index, device atomic_int* out,
+                             constant long& smallest, constant long& size, constant long& rows, constant long& columns,
+                             constant long& strip_rows, uint id [[thread_position_in_grid]]) {
+  const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
+  for (uint row = strip.first; row < strip.stop; row += kChunk) {
+    const Chunk<int> value = load_chunk(values, strip, row);
+    const Chunk<long> segment = load_chunk(index, {0, strip.first, strip.stop, 1}, row);
+    for (uint i = 0; i < kChunk; ++i) {
+      if (ulong(segment.at[i]) >= ulong(size)) continue;
+      device atomic_int* extreme = out + (uint(segment.at[i]) * strip.width + strip.column);
+      if (smallest) atomic_fetch_min_explicit(extreme, value.at[i], memory_order_relaxed);
+      else atomic_fetch_max_explicit(extreme, value.at[i], memory_order_relaxed);
+    }
   }
 }

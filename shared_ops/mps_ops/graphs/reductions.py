@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._registration import differentiable_gradients, needs_plain_backward
+from .._registration import differentiable_gradients, is_traced, needs_plain_backward
 from ..points import segment_extreme
 from . import reduction_kernels as kernels
 from .sorting import halves, stable_sort
@@ -15,6 +15,8 @@ REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any")
 
 
 def _extremes_of_int32(values: Tensor, index: Tensor, size: int, smallest: bool) -> Tensor:
+    if kernels.can_serve(values, size, torch.int32):
+        return kernels.integer_extremes(values, index, size, smallest)
     rows, reduce = index.unsqueeze(1).expand_as(values), "amin" if smallest else "amax"
     if values.shape[1] == 1:
         return values.new_zeros(size, 1).scatter_reduce_(0, rows, values, reduce, include_self=False)
@@ -88,6 +90,10 @@ class _InAFixedOrder(torch.autograd.Function):
 
 def _last_rows(values: Tensor, index: Tensor, size: int) -> Tensor:
     """Return each segment's last row. An empty segment gets zeros."""
+    if values.dtype in (torch.int32, torch.int64, torch.float32) and not (values.requires_grad or is_traced()):
+        words = values.contiguous().flatten().view(torch.int32).view(len(values), -1)
+        if kernels.can_serve(words, size, torch.int32):
+            return kernels.last_rows(words, index, size).view(values.dtype)
     numbers = torch.arange(len(index), dtype=torch.int32, device=index.device)
     last = numbers.new_full((size,), -1).scatter_reduce_(0, index, numbers, "amax")
     return values.index_select(0, last.clamp(min=0)).masked_fill_((last < 0).unsqueeze(1), 0)
@@ -181,9 +187,9 @@ def winning_rows(values: Tensor, index: Tensor, size: int, *, smallest: bool, la
         last: Whether the last of equal values wins, and not the first.
     """
     values, count = values.detach(), len(values)
-    best = reduce_rows(values, index, size, "min" if smallest else "max")
     if kernels.can_serve(values, size):
-        return kernels.rows_of_extremes(values, index.long(), best, last).long()
+        return kernels.rows_of_extremes(values, index, size, smallest, last).long()
+    best = reduce_rows(values, index, size, "min" if smallest else "max")
     wins = (values == best.index_select(0, index)) | values.isnan()
     # A winner's rank is from 1 to the number of rows, and the highest rank is the wanted one.
     numbers = torch.arange(count, dtype=torch.int32, device=values.device).unsqueeze(1)

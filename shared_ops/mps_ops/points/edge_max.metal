@@ -1,93 +1,185 @@
-// The backward pass of BatchNorm, ReLU, a linear map and the maximum over each target's edges, which visits only the
-// edges that won a maximum. It follows bits.metal, rows.metal and padded_edges.metal.
+// The maximum over each target's edges, and the backward pass of the BatchNorm, ReLU and linear map before it, which
+// visits only the edges that won a maximum. It follows bits.metal.
 //
 //   x, grad_x        (rows, columns)               the layer's input, with a row for each padded edge
+//   coefficients     (4, columns)                  the norm's mean, scale, shift and inverse_std
 //   messages         (rows, outputs)               what the linear map made of it
-//   keys             (size, outputs)               the maxima, as segment_max.metal holds them
+//   segments         (rows)                        each row's target, or -1 for padding
+//   keys             (size, outputs)               the maxima, as to_key gives them; zeroed by the host
 //   weight           (outputs, columns)
 //   grad_per_winner  (size, outputs)               a maximum's gradient, divided by the number of its winners
-//   wins_by_row      (rows, ceil(outputs / 32))    bit b of word w says that the row won output 32 w + b
 //   wins_by_output   (rows / 32, outputs)          bit b of word w says that row 32 w + b won the output
+//   wins_by_row      (rows, 4 ceil(outputs / 128)) bit b of word w says that the row won output 32 w + b
+//
+// `columns` and `outputs` are multiples of 4, and a thread takes four neighbours as one vector.
 
-// A thread takes this many columns of x, which lie `lanes` apart, so that one search for winners serves them all.
-constant constexpr uint kColumns = 4;
+// A thread loads this many rows before it uses any, so that the loads can overlap.
+constant constexpr uint kBurst = 4;
+// The rows of which a thread finds the maxima. `rows` is a multiple of it.
+constant constexpr uint kKeyRows = 64;
 
-// Marks the winners in both layouts, and counts them. A SIMD group takes 32 outputs of 32 rows, a lane for each output.
-kernel void edge_max_winners(device const float* messages, device const int* segments, device const uint* keys,
-                             device uint* wins_by_row, device uint* wins_by_output, device atomic_int* winner_counts,
-                             constant long& rows, constant long& outputs, uint id [[thread_position_in_grid]]) {
-  const uint width = uint(outputs), words = (width + 31) / 32;
-  const uint lane = id % 32, word = id / 32 % words, first = id / 32 / words * 32, output = 32 * word + lane;
+inline void raise_keys(device atomic_uint* keys, int segment, uint outputs, float4 best) {
+  if (segment < 0) return;
+  for (uint j = 0; j < 4; ++j) {
+    atomic_fetch_max_explicit(keys + (uint(segment) * outputs + j), to_key(best[j]), memory_order_relaxed);
+  }
+}
+
+// A thread needs atomics only where the target changes, which for sorted edges is seldom.
+kernel void edge_max_keys(device const float4* messages, device const int* segments, device atomic_uint* keys,
+                          constant long& rows, constant long& outputs, uint id [[thread_position_in_grid]]) {
+  const uint fours = uint(outputs) / 4, four = id % fours, first = id / fours * kKeyRows;
   if (first >= uint(rows)) return;
-  const Strip strip = {min(output, width - 1), first, first + 32, width};
-  uint of_own_row = 0, of_own_output = 0, best = 0;
   int current = -1;
-  for (uint offset = 0; offset < 32; offset += kChunk) {
-    const Chunk<float> value = load_chunk(messages, strip, first + offset);
-    const Chunk<int> segment = load_segments(segments, strip, first + offset);
-    for (uint i = 0; i < kChunk; ++i) {
-      if (segment.at[i] != current) {
-        current = segment.at[i];
-        best = current >= 0 && output < width ? keys[uint(current) * width + output] : 0;  // No value has the key 0.
+  float4 best = float4(0.0f);
+  for (uint row = first; row < first + kKeyRows; row += kBurst) {
+    float4 values[kBurst];
+    int segment[kBurst];
+    for (uint i = 0; i < kBurst; ++i) {
+      values[i] = messages[(row + i) * fours + four];
+      segment[i] = segments[row + i];
+    }
+    for (uint i = 0; i < kBurst; ++i) {
+      if (segment[i] != current) {
+        raise_keys(keys + 4 * four, current, uint(outputs), best);
+        current = segment[i];
+        best = values[i];
       }
-      const bool wins = to_key(value.at[i]) == best;
-      const uint of_this_row = votes(wins);
-      if (lane == offset + i) of_own_row = of_this_row;
-      if (wins) {
-        of_own_output |= 1u << (offset + i);
-        atomic_fetch_add_explicit(winner_counts + uint(current) * width + output, 1, memory_order_relaxed);
-      }
+      for (uint j = 0; j < 4; ++j) best[j] = values[i][j] > best[j] || isnan(values[i][j]) ? values[i][j] : best[j];
     }
   }
-  wins_by_row[(first + lane) * words + word] = of_own_row;
-  if (output < width) wins_by_output[first / 32 * width + output] = of_own_output;
+  raise_keys(keys + 4 * four, current, uint(outputs), best);
 }
 
-// A thread's columns and their coefficients. A column beyond the last repeats the last, and is not stored.
-struct Columns {
-  uint at[kColumns];
-  Norm norm[kColumns];
-};
-
-inline Columns read_columns(device const float* coefficients, uint lane, uint lanes, uint width) {
-  Columns own;
-  for (uint j = 0; j < kColumns; ++j) {
-    own.at[j] = min(lane + j * lanes, width - 1);
-    own.norm[j] = read_norm(coefficients, {own.at[j], 0, 0, width});
+// Counts the winners among a target's rows in one word, whose bits are set in `rows`.
+inline void count_winners(device atomic_int* counts, int segment, uint outputs, uint4 wins, uint rows) {
+  for (uint j = 0; j < 4; ++j) {
+    const int count = int(popcount(wins[j] & rows));
+    if (count) atomic_fetch_add_explicit(counts + (uint(segment) * outputs + j), count, memory_order_relaxed);
   }
-  return own;
 }
+
+// Marks and counts the winners. A thread takes the 32 rows of one word.
+kernel void edge_max_winners(device const float4* messages, device const int* segments, device const float4* maxima,
+                             device uint4* wins_by_output, device atomic_int* winner_counts, constant long& rows,
+                             constant long& outputs, uint id [[thread_position_in_grid]]) {
+  const uint fours = uint(outputs) / 4, four = id % fours, first = id / fours * 32;
+  if (first >= uint(rows)) return;
+  int current = -1;
+  uint4 wins = uint4(0u);
+  uint run_start = 0;
+  float4 best = float4(0.0f);
+  for (uint offset = 0; offset < 32; offset += kBurst) {
+    float4 values[kBurst];
+    int segment[kBurst];
+    for (uint i = 0; i < kBurst; ++i) {
+      values[i] = messages[(first + offset + i) * fours + four];
+      segment[i] = segments[first + offset + i];
+    }
+    for (uint i = 0; i < kBurst; ++i) {
+      if (segment[i] != current) {
+        count_winners(winner_counts + 4 * four, current, uint(outputs), wins, UINT_MAX << run_start);
+        current = segment[i];
+        run_start = offset + i;
+        best = maxima[uint(max(current, 0)) * fours + four];
+      }
+      const uint bit = current >= 0 ? 1u << (offset + i) : 0u;
+      for (uint j = 0; j < 4; ++j) wins[j] |= values[i][j] == best[j] || isnan(values[i][j]) ? bit : 0u;
+    }
+  }
+  count_winners(winner_counts + 4 * four, current, uint(outputs), wins, UINT_MAX << run_start);
+  wins_by_output[id] = wins;
+}
+
+// Transposes the winners' bits. A thread takes a square of 32 rows and 32 outputs, and swaps its off-diagonal
+// quarters, then those of each quarter, and so on.
+kernel void edge_max_transpose(device const uint4* wins_by_output, device uint* wins_by_row, constant long& rows,
+                               constant long& outputs, uint id [[thread_position_in_grid]]) {
+  const uint fours = uint(outputs) / 4, words = (fours + 31) / 32 * 4, word = id % words, first = id / words * 32;
+  if (first >= uint(rows)) return;
+  uint square[32];
+  for (uint i = 0; i < 8; ++i) {
+    uint4 wins = uint4(0u);
+    if (8 * word + i < fours) wins = wins_by_output[first / 32 * fours + 8 * word + i];
+    for (uint j = 0; j < 4; ++j) square[4 * i + j] = wins[j];
+  }
+  for (uint round = 0; round < 5; ++round) {
+    // The mask has the lower `side` bits of every 2 × side: 0x0000ffff, 0x00ff00ff, and at last 0x55555555.
+    const uint side = 16u >> round, mask = UINT_MAX / ((1u << side) + 1);
+    for (uint i = 0; i < 32; ++i) {
+      if (i & side) continue;
+      const uint swapped = ((square[i] >> side) ^ square[i | side]) & mask;
+      square[i] ^= swapped << side;
+      square[i | side] ^= swapped;
+    }
+  }
+  for (uint i = 0; i < 32; ++i) wins_by_row[(first + i) * words + word] = square[i];
+}
+
+// The coefficients of four columns.
+struct Norms { float4 mean, scale, shift, inverse_std; };
+
+inline Norms read_norms(device const float4* coefficients, uint four, uint fours) {
+  device const float4* own = coefficients + four;
+  return {own[0], own[fours], own[2 * fours], own[3 * fours]};
+}
+
+// Returns `grads` where the ReLU, if there is one, lets the column pass, and otherwise 0. NaN passes, as in torch.
+inline float4 through_relu(float4 grads, float4 centred, Norms norms, bool relu) {
+  for (uint j = 0; j < 4; ++j) {
+    if (relu && fma(centred[j], norms.scale[j], norms.shift[j]) <= 0.0f) grads[j] = 0.0f;
+  }
+  return grads;
+}
+
+// A thread of edge_max_sums takes this many vectors of a row, so that one search for winners serves them all.
+constant constexpr uint kSumFours = 2;
 
 // For each strip of rows, output and column, sums the winners' gradient where the ReLU lets the column pass, and that
 // gradient times x - mean. `strip_sums` has the shape (strips, 2, outputs, columns). The gradients of all the layer's
 // parameters follow from their totals.
-kernel void edge_max_sums(device const float* x, device const int* segments, device const float* coefficients,
+kernel void edge_max_sums(device const float4* x, device const int* segments, device const float4* coefficients,
                           device const uint* wins_by_output, device const float* grad_per_winner,
-                          device float* strip_sums, constant long& relu, constant long& rows, constant long& columns,
+                          device float4* strip_sums, constant long& relu, constant long& rows, constant long& columns,
                           constant long& outputs, constant long& strip_rows, uint id [[thread_position_in_grid]]) {
-  const uint width = uint(columns), lanes = (width + kColumns - 1) / kColumns;
-  const uint lane = id % lanes, output = id / lanes % uint(outputs), strip = id / lanes / uint(outputs);
-  const uint first = strip * uint(strip_rows), stop = min(first + uint(strip_rows), uint(rows));
+  const uint fours = uint(columns) / 4, lanes = (fours + kSumFours - 1) / kSumFours, width = uint(outputs);
+  const uint lane = id % lanes, output = id / lanes % width, strip = id / lanes / width;
+  const uint first = strip * uint(strip_rows) / 32, stop = min(first + uint(strip_rows) / 32, uint(rows) / 32);
   if (first >= stop) return;
-  const Columns own = read_columns(coefficients, lane, lanes, width);
-  float4 sums = float4(0.0f), products = float4(0.0f);
-  for (uint word = first / 32; word < stop / 32; ++word) {
-    for (uint bits = wins_by_output[word * uint(outputs) + output]; bits; bits &= bits - 1) {
-      const uint row = 32 * word + ctz(bits);
-      const float grad = grad_per_winner[uint(segments[row]) * uint(outputs) + output];
-      for (uint j = 0; j < kColumns; ++j) {
-        const float value = x[row * width + own.at[j]];
-        if (passes(normalise(own.norm[j], value), 0, relu)) {
-          sums[j] += grad;
-          products[j] += grad * (value - own.norm[j].mean);
+  // A vector beyond the last repeats the last, and is not stored.
+  uint four[kSumFours];
+  Norms norms[kSumFours];
+  float4 sums[kSumFours], products[kSumFours];
+  for (uint i = 0; i < kSumFours; ++i) {
+    four[i] = min(lane + i * lanes, fours - 1);
+    norms[i] = read_norms(coefficients, four[i], fours);
+    sums[i] = products[i] = float4(0.0f);
+  }
+  // Each round takes the thread's next winner, in whichever word, so that the threads of a SIMD group all have work.
+  uint next = first, bits = 0, upcoming = wins_by_output[first * width + output];
+  while (bits || next < stop) {
+    while (!bits && next < stop) {
+      bits = upcoming;
+      upcoming = wins_by_output[min(++next, stop - 1) * width + output];
+    }
+    if (!bits) break;
+    const uint row = 32 * (next - 1) + ctz(bits);
+    bits &= bits - 1;
+    const float grad = grad_per_winner[uint(segments[row]) * width + output];
+    for (uint i = 0; i < kSumFours; ++i) {
+      const float4 centred = float4(x[row * fours + four[i]]) - norms[i].mean;
+      for (uint j = 0; j < 4; ++j) {
+        if (!(relu && fma(centred[j], norms[i].scale[j], norms[i].shift[j]) <= 0.0f)) {
+          sums[i][j] += grad;
+          products[i][j] += grad * centred[j];
         }
       }
     }
   }
-  for (uint j = 0; j < kColumns; ++j) {
-    if (lane + j * lanes < width) {
-      strip_sums[(2 * strip * uint(outputs) + output) * width + own.at[j]] = sums[j];
-      strip_sums[((2 * strip + 1) * uint(outputs) + output) * width + own.at[j]] = products[j];
+  for (uint i = 0; i < kSumFours; ++i) {
+    if (lane + i * lanes < fours) {
+      strip_sums[(2 * strip * width + output) * fours + four[i]] = sums[i];
+      strip_sums[((2 * strip + 1) * width + output) * fours + four[i]] = products[i];
     }
   }
 }
@@ -95,36 +187,34 @@ kernel void edge_max_sums(device const float* x, device const int* segments, dev
 // Writes the gradient of x. A row's share of the linear map's gradient is summed from the outputs that it won, and goes
 // straight through the ReLU and the norm, as in norm_relu_backward. `sums`, of shape (2, columns), has the gradients of
 // the norm's bias and weight.
-kernel void edge_max_backward(device const float* x, device const int* segments, device const float* coefficients,
-                              device const uint* wins_by_row, device const float* grad_per_winner,
-                              device const float* weight, device const float* sums, device const float* num_replaced,
-                              device float* grad_x, constant long& num_listed, constant long& use_batch_stats,
+kernel void edge_max_backward(device const float4* x, device const int* segments, device const float4* coefficients,
+                              device const uint4* wins_by_row, device const float* grad_per_winner,
+                              device const float4* weight, device const float4* sums, device const float* num_replaced,
+                              device float4* grad_x, constant long& num_listed, constant long& use_batch_stats,
                               constant long& relu, constant long& rows, constant long& columns, constant long& outputs,
                               constant long& strip_rows, uint id [[thread_position_in_grid]]) {
-  const uint width = uint(columns), lanes = (width + kColumns - 1) / kColumns, words = (uint(outputs) + 31) / 32;
-  const uint lane = id % lanes, first = id / lanes * uint(strip_rows), stop = min(first + uint(strip_rows), uint(rows));
-  const Columns own = read_columns(coefficients, lane, lanes, width);
+  const uint fours = uint(columns) / 4, four = id % fours, blocks = (uint(outputs) + 127) / 128;
+  const uint first = id / fours * uint(strip_rows), stop = min(first + uint(strip_rows), uint(rows));
+  const Norms norms = read_norms(coefficients, four, fours);
   const float row_share = use_batch_stats ? 1.0f / (float(num_listed) - num_replaced[0]) : 0.0f;
-  float4 offset, slope;
-  for (uint j = 0; j < kColumns; ++j) {
-    offset[j] = sums[own.at[j]] * row_share;
-    slope[j] = sums[width + own.at[j]] * row_share * own.norm[j].inverse_std;
-  }
+  const float4 offset = float4(sums[four]) * row_share;
+  const float4 slope = float4(sums[fours + four]) * row_share * norms.inverse_std;
   for (uint row = first; row < stop; ++row) {
+    const float4 values = x[row * fours + four];
     const int segment = segments[row];
-    float4 grad_activated = float4(0.0f);
-    for (uint word = 0; word < words; ++word) {
-      for (uint bits = wins_by_row[row * words + word]; bits; bits &= bits - 1) {
-        const uint output = 32 * word + ctz(bits);
-        const float grad = grad_per_winner[uint(segment) * uint(outputs) + output];
-        for (uint j = 0; j < kColumns; ++j) grad_activated[j] += grad * weight[output * width + own.at[j]];
+    float4 grads = float4(0.0f);
+    for (uint block = 0; block < blocks; ++block) {
+      const uint4 wins = wins_by_row[row * blocks + block];
+      for (uint word = 0; word < 4; ++word) {
+        for (uint bits = wins[word]; bits; bits &= bits - 1) {
+          const uint output = 128 * block + 32 * word + ctz(bits);
+          const float grad = grad_per_winner[uint(segment) * uint(outputs) + output];
+          grads += float4(weight[output * fours + four]) * grad;
+        }
       }
     }
-    for (uint j = 0; j < kColumns; ++j) {
-      const float value = x[row * width + own.at[j]];
-      const float passed = passes(normalise(own.norm[j], value), segment, relu) ? grad_activated[j] : 0.0f;
-      const float result = own.norm[j].scale * (passed - offset[j] - (value - own.norm[j].mean) * slope[j]);
-      if (lane + j * lanes < width) grad_x[row * width + own.at[j]] = segment >= 0 ? result : 0.0f;
-    }
+    const float4 centred = values - norms.mean;
+    grads = norms.scale * (through_relu(grads, centred, norms, relu != 0) - offset - centred * slope);
+    grad_x[row * fours + four] = segment >= 0 ? grads : float4(0.0f);
   }
 }

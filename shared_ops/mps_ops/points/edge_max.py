@@ -23,12 +23,13 @@ from .padded_edges import (
     norm_relu_backward,
     pad_plain,
 )
+from .rows import as_vectors
 from .segment_max import GATE as SEGMENT_MAX_GATE
-from .segment_max import maxima_and_keys, plain_maxima_and_gradient, segment_max
+from .segment_max import extremes_of_keys, plain_maxima_and_gradient, segment_max
 
-_LIBRARY = Library.from_files("bits.metal", "points/rows.metal", "points/padded_edges.metal", "points/edge_max.metal")
-# These two follow edge_max.metal.
-_WORD_BITS, _COLUMNS_PER_THREAD = 32, 4
+_LIBRARY = Library.from_files("bits.metal", "points/edge_max.metal")
+# These follow edge_max.metal.
+_WORD_BITS, _KEY_ROWS, _COLUMNS_PER_SUM = 32, 64, 8
 # The rows that one thread takes in the sums, and in the gradient of the input.
 _SUM_STRIP_ROWS, _GRADIENT_STRIP_ROWS = 4096, 8
 # A product that follows a winner costs several of those in a dense matrix product, so most must be skipped to gain.
@@ -38,20 +39,32 @@ _MAX_PRODUCTS = 2**35
 
 
 class _Winners(NamedTuple):
-    """Which edges won each maximum, in the two layouts of edge_max.metal, and how many did."""
+    """Which edges won each maximum, as the ``wins_by_output`` of edge_max.metal, and how many did."""
 
-    by_row: Tensor
     by_output: Tensor
     counts: Tensor
 
 
 def _maxima_and_winners(messages: Tensor, edges: PaddedEdges, size: int) -> tuple[Tensor, _Winners]:
     rows, outputs = messages.shape
-    words = math.ceil(outputs / _WORD_BITS)
-    out, keys = maxima_and_keys(messages, edges.segments, size)
-    winners = _Winners(keys.new_empty(rows, words), keys.new_empty(rows // _WORD_BITS, outputs), torch.zeros_like(keys))
-    _LIBRARY.launch("edge_max_winners", messages, edges.segments, keys, *winners, rows, outputs, threads=rows * words)
+    keys, words = edges.segments.new_zeros(size, outputs), rows // _WORD_BITS
+    inputs = messages, edges.segments
+    _LIBRARY.launch("edge_max_keys", *inputs, keys, rows, outputs, threads=rows // _KEY_ROWS * outputs // 4)
+    out, winners = (
+        extremes_of_keys(keys, smallest=False),
+        _Winners(keys.new_empty(words, outputs), torch.zeros_like(keys)),
+    )
+    _LIBRARY.launch("edge_max_winners", *inputs, out, *winners, rows, outputs, threads=words * outputs // 4)
     return out, winners
+
+
+def _wins_by_row(winners: _Winners) -> Tensor:
+    rows, outputs = len(winners.by_output) * _WORD_BITS, winners.by_output.shape[1]
+    by_row = winners.by_output.new_empty(rows, 4 * math.ceil(outputs / (4 * _WORD_BITS)))
+    _LIBRARY.launch(
+        "edge_max_transpose", winners.by_output, by_row, rows, outputs, threads=by_row.numel() // _WORD_BITS
+    )
+    return by_row
 
 
 def _sparse_backward(
@@ -67,7 +80,7 @@ def _sparse_backward(
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of ``x``, of the norm's bias and weight, and of the linear map's weight and bias."""
     (rows, columns), outputs = x.shape, len(weight)
-    lanes, strips = math.ceil(columns / _COLUMNS_PER_THREAD), math.ceil(rows / _SUM_STRIP_ROWS)
+    lanes, strips = math.ceil(columns / _COLUMNS_PER_SUM), math.ceil(rows / _SUM_STRIP_ROWS)
     grad_per_winner = grad / winners.counts.clamp(min=1)
     inputs, sizes = (x, edges.segments, coefficients), (int(relu), rows, columns, outputs)
 
@@ -84,9 +97,17 @@ def _sparse_backward(
     grad_x = None
     if needs_x:
         grad_x = torch.empty_like(x)
-        tensors = *inputs, winners.by_row, grad_per_winner, weight, norm_grads, edges.num_replaced, grad_x
+        tensors = (
+            *inputs,
+            _wins_by_row(winners),
+            grad_per_winner,
+            as_vectors(weight),
+            norm_grads,
+            edges.num_replaced,
+            grad_x,
+        )
         scalars = edges.num_listed, int(use_batch_stats), *sizes, _GRADIENT_STRIP_ROWS
-        _LIBRARY.launch("edge_max_backward", *tensors, *scalars, threads=rows // _GRADIENT_STRIP_ROWS * lanes)
+        _LIBRARY.launch("edge_max_backward", *tensors, *scalars, threads=rows // _GRADIENT_STRIP_ROWS * columns // 4)
     return grad_x, norm_grads[0], norm_grads[1], grad_weight, grad_bias
 
 
@@ -97,7 +118,7 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     rows = len(edges.segments)
     x, weight, coefficients, grad, messages = (
         torch.randint(-limit, limit + 1, shape, generator=generator).float().to(device) / 4
-        for limit, shape in ((4, (rows, 5)), (4, (35, 5)), (4, (4, 5)), (4, (size, 35)), (30, (rows, 35)))
+        for limit, shape in ((4, (rows, 12)), (4, (36, 12)), (4, (4, 12)), (4, (size, 36)), (30, (rows, 36)))
     )
     if kernel:
         edges = edges._replace(segments=edges.segments.to(device), num_replaced=edges.num_replaced.to(device))
@@ -159,8 +180,8 @@ def edge_max(
 ) -> Tensor:
     """Compute ``segment_max(edge_layer(x, edges, norm, relu, weight, bias), edges.segments, size)``.
 
-    The backward pass is sparse where the kernels serve, the layer has a linear map after a norm or a ReLU, and the
-    targets have 16 edges each or more on average.
+    The backward pass is sparse where the kernels serve, the layer has a linear map after a norm or a ReLU, its
+    channels on both sides are multiples of 4, and the targets have 16 edges each or more on average.
 
     Args:
         x: A row for each padded edge, of shape (length, in_channels).
@@ -180,6 +201,7 @@ def edge_max(
         and weight is not None
         and (norm is not None or relu)
         and (x.requires_grad or weight.requires_grad)
+        and weight.shape[0] % 4 == weight.shape[1] % 4 == 0
         and edges.num_listed >= _MIN_EDGES_PER_TARGET * size
         and 0 < x.numel() * len(weight) <= _MAX_PRODUCTS
         and SEGMENT_MAX_GATE.is_open(x.device)
@@ -188,4 +210,4 @@ def edge_max(
     if not is_sparse:
         return segment_max(edge_layer(x, edges, norm, relu, weight, bias), edges.segments, size)
     norm = norm or BatchNormState.with_defaults(x)
-    return _EdgeMax.apply(x.contiguous(), norm.bias, norm.weight, weight, bias, edges, norm, relu, size)
+    return _EdgeMax.apply(as_vectors(x.contiguous()), norm.bias, norm.weight, weight, bias, edges, norm, relu, size)

@@ -32,12 +32,12 @@ def padded_length(edges: int) -> int:
         edges: The number of edges.
 
     Returns:
-        A multiple of 1,024. There is one length for each doubling up to 2^15, then two up to 2^17, and then four.
+        A multiple of 1,024. There is one length for each doubling up to 2^15, then two up to 2^17, and then eight.
     """
     power_of_two = max(_PIECE_ROWS, 1 << (edges - 1).bit_length())
     if power_of_two <= 2**15:
         return power_of_two
-    step = power_of_two // 4 if power_of_two <= 2**17 else power_of_two // 8
+    step = power_of_two // 4 if power_of_two <= 2**17 else power_of_two // 16
     return math.ceil(edges / step) * step
 
 

@@ -19,6 +19,11 @@ def launch_strips(library: Library, name: str, matrix: Tensor, *arguments: Tenso
     library.launch(name, matrix, *arguments, rows, columns, strip_rows, threads=threads)
 
 
+def as_vectors(tensor: Tensor) -> Tensor:
+    """Return the tensor, or a copy if it does not start where a kernel can read it four elements at a time."""
+    return tensor.clone() if tensor.storage_offset() % 4 else tensor
+
+
 def fits_one_launch(rows: int, columns: int) -> bool:
     """Return whether one pass over a matrix of this size is short enough for macOS's watchdog.
 

@@ -38,33 +38,42 @@ def _extremes_plain(values: Tensor, index: Tensor, size: int, smallest: bool) ->
     return out.masked_fill(has_nan, math.nan)[:size].masked_fill(is_empty[:size], 0)
 
 
+def _empty_winners(values: Tensor, size: int, for_backward: bool) -> tuple[Tensor, Tensor]:
+    winners = values.new_empty(values.shape if for_backward else 0, dtype=torch.bool)
+    return winners, values.new_empty((size, values.shape[1]) if for_backward else 0, dtype=torch.int32)
+
+
 def _empty_results(
     values: Tensor, index: Tensor, size: int, smallest: bool, for_backward: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    out = values.new_empty(size, values.shape[1])
-    winners = values.new_empty(values.shape if for_backward else 0, dtype=torch.bool)
-    return out, winners, values.new_empty(out.shape if for_backward else 0, dtype=torch.int32)
+    return values.new_empty(size, values.shape[1]), *_empty_winners(values, size, for_backward)
 
 
-def maxima_and_keys(values: Tensor, index: Tensor, size: int, smallest: bool = False) -> tuple[Tensor, Tensor]:
-    """Return the maxima from the kernels, and the same as the integer keys by which a kernel can find the winners."""
-    out, keys = values.new_empty(size, values.shape[1]), index.new_zeros(size, values.shape[1])
+def segment_keys(values: Tensor, index: Tensor, size: int, smallest: bool) -> Tensor:
+    """Return the extremes as the integer keys of segment_max.metal, for an int32 ``index``. It needs the kernels."""
+    keys = index.new_zeros(size, values.shape[1])
     launch_strips(_LIBRARY, "segment_max_keys", values, index, keys, size, int(smallest), strip_rows=32)
+    return keys
+
+
+def extremes_of_keys(keys: Tensor, smallest: bool) -> Tensor:
+    """Turn such keys into the extremes. An empty segment gets 0."""
+    out = torch.empty_like(keys, dtype=torch.float32)
     _LIBRARY.launch("segment_max_values", keys, out, out.numel(), int(smallest), threads=out.numel())
-    return out, keys
+    return out
 
 
 def _forward(
     values: Tensor, index: Tensor, size: int, smallest: bool, for_backward: bool, kernel: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the maxima and, with ``for_backward``, a mask of the winners and their number for each maximum."""
-    _, winners, winner_counts = _empty_results(values, index, size, smallest, for_backward)
+    winners, winner_counts = _empty_winners(values, size, for_backward)
     if kernel:
-        out, keys = maxima_and_keys(values, index, size, smallest)
+        keys = segment_keys(values, index, size, smallest)
         if for_backward:
             outputs = winners, winner_counts.zero_()
             launch_strips(_LIBRARY, "segment_max_winners", values, index, keys, *outputs, size, int(smallest))
-        return out, winners, winner_counts
+        return extremes_of_keys(keys, smallest), winners, winner_counts
     out = _extremes_plain(values, index, size, smallest)
     if for_backward:
         segment, with_spare_segment = _segments(index, size), torch.cat([out, out.new_zeros(1, out.shape[1])])

@@ -216,8 +216,8 @@ def test_many_edge_counts_bring_few_shapes_and_no_host_wait(simulate, case):
 def test_the_tutorials_edge_counts_need_few_lengths():
     for fewest, most in ((400_000, 800_000), (150_000, 300_000)):
         lengths = {edges: padded_length(edges) for edges in range(fewest, most, 997)}
-        assert len(set(lengths.values())) <= 6
-        assert all(edges <= length <= 1.25 * edges for edges, length in lengths.items())
+        assert len(set(lengths.values())) <= 10
+        assert all(edges <= length <= 1.125 * edges for edges, length in lengths.items())
 
 
 @pytest.mark.parametrize("aggr", ["max", "mean"])

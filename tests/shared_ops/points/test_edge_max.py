@@ -51,7 +51,9 @@ def reference(targets, size, norm_kind, relu):
 
 
 @pytest.mark.parametrize(("norm_kind", "relu"), [("batch", True), ("running", True), ("batch", False), (None, True)])
-@pytest.mark.parametrize(("edges", "size", "columns", "outputs"), [(701, 9, 7, 33), (4500, 40, 2, 1), (40, 2, 13, 64)])
+@pytest.mark.parametrize(
+    ("edges", "size", "columns", "outputs"), [(701, 9, 12, 36), (4500, 40, 4, 4), (40, 2, 16, 132), (701, 9, 7, 33)]
+)
 def test_values_and_gradients(device, edges, size, columns, outputs, norm_kind, relu):
     targets, tensors = example(edges, size, columns, outputs)
     expected = with_gradients(reference(targets, size, norm_kind, relu), *(tensor.double() for tensor in tensors))
@@ -65,7 +67,7 @@ def test_no_edges(device):
 
 
 def test_a_nan_reaches_its_own_target_and_the_weights(mps):
-    targets, (x, *parameters) = example(300, 4, 3, 5)
+    targets, (x, *parameters) = example(300, 4, 4, 8)
     x[7, 1] = torch.nan
     out, _, _, _, grad_weight, _ = with_gradients(ported(targets, 4, "running", True), x, *parameters, device=mps)
     assert out.isnan().all(1).tolist() == [target == targets[7] for target in range(4)]
@@ -73,7 +75,7 @@ def test_a_nan_reaches_its_own_target_and_the_weights(mps):
 
 
 def test_a_second_derivative(mps):
-    targets, tensors = example(300, 4, 3, 5)
+    targets, tensors = example(300, 4, 4, 8)
 
     def penalty(function):
         return lambda *inputs: torch.autograd.grad(function(*inputs).square().sum(), inputs[0], create_graph=True)[0]
