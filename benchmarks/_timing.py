@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -31,6 +31,12 @@ def milliseconds(work: Callable[[], object], device: torch.device, calls: int = 
         calls = min(calls, max(1, int(_SECONDS_PER_ROUND / seconds(work, device))))
         seconds(work, device, calls)
     return statistics.median(seconds(work, device, calls) for _ in range(rounds)) * 1e3
+
+
+def in_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Return what each timer gives in each round. They take turns, because the host's speed drifts."""
+    by_round = [[timer() for timer in timers.values()] for _ in range(rounds)]
+    return {side: list(times) for side, times in zip(timers, zip(*by_round, strict=True), strict=True)}
 
 
 def one_thread_milliseconds(

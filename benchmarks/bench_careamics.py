@@ -1,9 +1,9 @@
-"""Prediction, a training step and the ops of the CAREamics port, beside stock's on the same GPU.
+"""The CAREamics port's ops beside torch's, and its predictions. bench_networks.py compares it with stock.
 
-Usage: python benchmarks/bench_careamics.py [ops] [training] [prediction] [large]
+Usage: python benchmarks/bench_careamics.py [ops] [prediction] [large]
 
 The volumes are random and have the tutorial's shape, or for `large` ten times its voxels.
-Stock needs CUDA, or a Mac with torch 2.9 or later.
+torch's ops need CUDA, or a Mac with torch 2.9 or later.
 """
 
 import functools
@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from careamics import CAREamist
 from careamics.config import create_advanced_n2v_config
 from lightning.pytorch import Callback
 
@@ -122,21 +121,6 @@ def ops(run: Run, folder: str) -> list[bool]:
     return []
 
 
-def training(run: Run, folder: str) -> list[bool]:
-    """Time a training step. The two sides take turns, because the host's speed drifts."""
-    # On the slice a step waits for the GPU, so it is slower and varies less.
-    n_rounds, steps = (1, 2) if run.tiny else (3, 15) if run.laptop else (5, 40)
-    ratios = {}
-    for case, options in MASKINGS.items():
-        rounds: dict[str, list[float]] = {"stock": [], "port": []}
-        for _ in range(n_rounds):
-            for side, kind in {"stock": CAREamist, "port": CAREamistMPS}.items():
-                rounds[side].append(train(run, kind, folder, steps, **options)[1])
-        stock, ported = (run.record("careamics-training", case, side, "time", rounds[side], "ms") for side in rounds)
-        ratios[case] = stock / ported
-    return [verdict("Times faster, the tutorial's step", ratios["N2V"], 1.3)]
-
-
 def time_and_memory(run: Run, work: Callable[[], object]) -> tuple[list[float], float]:
     """Repeat ``work`` five times, or until three seconds have passed.
 
@@ -156,31 +140,24 @@ def time_and_memory(run: Run, work: Callable[[], object]) -> tuple[list[float], 
     return times, peak / 1e9
 
 
-def time_prediction(run: Run, careamist: Any, stack: np.ndarray, **tiles: tuple[int, ...]) -> tuple[list[float], float]:
-    """Return ``time_and_memory`` of a prediction, after a warm-up."""
-    # One column of fixed tiles is warm-up enough. Planned tiles depend on the whole stack.
+def warm_up(careamist: Any, stack: np.ndarray, **tiles: tuple[int, ...]) -> None:
+    """Predict once. One column of fixed tiles is enough, but planned tiles depend on the whole stack."""
     careamist.predict(stack[:, :128, :128] if tiles else stack, **tiles)
-    return time_and_memory(run, functools.partial(careamist.predict, stack, **tiles))
 
 
 def predict(run: Run, side: str, careamist: Any, stack: np.ndarray, **tiles: tuple[int, ...]) -> tuple[float, float]:
     """Record and return the milliseconds and the gigabytes of a prediction."""
-    times, peak = time_prediction(run, careamist, stack, **tiles)
+    warm_up(careamist, stack, **tiles)
+    times, peak = time_and_memory(run, functools.partial(careamist.predict, stack, **tiles))
     record = functools.partial(run.record, "careamics-prediction", written(stack.shape), side)
     return record("time", times, "ms"), record("memory", peak, "GB")
 
 
 def prediction(run: Run, folder: str) -> list[bool]:
-    """Compare the port's planned tiles with the tutorial's."""
-    stock, ported = (train(run, kind, folder, 3)[0] for kind in (CAREamist, CAREamistMPS))
+    """Time the port with the tutorial's tiles, which shows what its layers gain without its larger ones."""
     stack, tiles = (volume(TINY_SHAPE), TINY_TILES) if run.tiny else (volume(SHAPE), TUTORIALS_TILES)
-    stock_time, _ = predict(run, "stock", stock, stack, **tiles)
-    predict(run, "port with the tutorial's tiles", ported, stack, **tiles)
-    port_time, peak = predict(run, "port", ported, stack)
-    return [
-        verdict("Times faster, prediction", stock_time / port_time, 3),
-        verdict("Budget over the peak", BUDGET_GB / peak, 1),
-    ]
+    predict(run, "port with the tutorial's tiles", train(run, CAREamistMPS, folder, 3)[0], stack, **tiles)
+    return []
 
 
 def large(run: Run, folder: str) -> list[bool]:
@@ -199,7 +176,7 @@ def large(run: Run, folder: str) -> list[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (ops, training, prediction, large)}
+    parts = {part.__name__: part for part in (ops, prediction, large)}
     parser = argument_parser(__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     options = parser.parse_args()

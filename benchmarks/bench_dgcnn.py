@@ -21,7 +21,7 @@ from torch_geometric.utils import scatter
 import mps_ports
 from _memory import peak_bytes
 from _run import Run, argument_parser
-from _timing import milliseconds, verdict
+from _timing import in_turns, milliseconds, verdict
 from mps_ports.pyg import checked_scatter, knn_graph
 from mps_recipes.pointnet import shapes
 
@@ -112,12 +112,12 @@ def compare(run: Run, name: str, example: Example) -> bool:
             steps[side] = training_step(model, x, batch, labels)
             record(side, "memory", peak_bytes(steps[side], device) / 1e9, "GB")
     record("port", "relative difference", float((outputs["port"] - outputs["stock"]).norm() / outputs["stock"].norm()))
-    # The two sides take turns, because the host's speed drifts.
-    rounds: dict[str, list[float]] = {side: [] for side in steps}
-    for _ in range(1 if run.tiny else 5):
-        for side, step in steps.items():
-            with patched_if_port(side):
-                rounds[side].append(milliseconds(step, device, calls=1 if run.tiny else 4, rounds=1))
+
+    def time_of(side: str) -> float:
+        with patched_if_port(side):
+            return milliseconds(steps[side], device, calls=1 if run.tiny else 2, rounds=1)
+
+    rounds = in_turns({side: functools.partial(time_of, side) for side in steps}, 1 if run.tiny else 3)
     times = {side: record(side, "time", rounds[side], "ms") for side in steps}
     return verdict("  Times faster", times["stock"] / times["port"], TARGET)
 

@@ -32,8 +32,9 @@ import bench_pointnet
 import bench_yolox
 import mps_ports
 from _bytes import counting_bytes
+from _memory import peak_bytes
 from _run import Run, argument_parser
-from _timing import milliseconds, verdict
+from _timing import in_turns, milliseconds, verdict
 from mps_ports.careamics import CAREamistMPS
 from mps_ports.pyg import PointNetConvMPS
 from mps_ports.yolox import named_config, port, postprocess
@@ -48,35 +49,37 @@ LAPTOP_BANDWIDTH = 100
 Work = Callable[[], object]
 
 
-class Figures(NamedTuple):
-    """The milliseconds of each round, the bytes of one call if they could be counted, and any peak of memory."""
+class Side(NamedTuple):
+    """One side of a comparison, which is ready to be measured.
 
-    times: list[float]
-    bytes_moved: int | None
-    peak_gb: float | None = None
+    Attributes:
+        time: Measures one round, and returns the milliseconds of a call.
+        bytes_moved: Counts the bytes of one call.
+        peak_gb: Measures the peak of the device's memory, where that is of interest.
+    """
+
+    time: Callable[[], float]
+    bytes_moved: Callable[[], int]
+    peak_gb: Callable[[], float] | None = None
 
 
 def compile_if_asked(run: Run, side: str, module: nn.Module) -> None:
     """Compile a module in place. A tiny run only traces it, since generating code takes minutes."""
     if side == COMPILED:
-        torch.compiler.reset()
         module.compile(backend="eager" if run.tiny else "inductor")
 
 
-def bytes_moved(side: str, work: Work) -> int | None:
-    """Return the bytes of one call, or None for compiled code, into which the counter cannot see."""
-    if side == COMPILED:
-        return None
+def bytes_moved(work: Work) -> int:
     with counting_bytes() as counter:
         work()
     return counter.total
 
 
-def measure(run: Run, side: str, work: Work) -> Figures:
-    """Time work after a warm-up, in which layers are compiled or tuned, and then count its bytes."""
-    calls = 1 if run.tiny else 20
-    times = [milliseconds(work, run.device, calls, rounds=1) for _ in range(1 if run.tiny else 5)]
-    return Figures(times, bytes_moved(side, work))
+def warmed_up(run: Run, work: Work) -> Side:
+    """Return a side that repeats some work, after a first call in which layers are compiled or tuned."""
+    work()
+    timer = functools.partial(milliseconds, work, run.device, calls=1 if run.tiny else 20, rounds=1)
+    return Side(timer, functools.partial(bytes_moved, work))
 
 
 def yolox_model(run: Run, side: str, name: str) -> tuple[Any, Any]:
@@ -89,17 +92,23 @@ def yolox_model(run: Run, side: str, name: str) -> tuple[Any, Any]:
 
 
 @torch.no_grad()
-def yolox_inference(name: str, batch: int, run: Run, side: str) -> Figures:
+def yolox_inference(name: str, batch: int, run: Run, side: str) -> Side:
     """An untrained model finds nothing, so postprocess gets drawn scores, which both sides must copy."""
     model, config = yolox_model(run, side, name)
     images = 255 * torch.rand(min(batch, 2) if run.tiny else batch, 3, *config.test_size).to(run.device)
     drawn = bench_yolox.with_drawn_scores(model.eval()(images))
     compile_if_asked(run, side, model)
     finish = postprocess if side == PORT else utils.postprocess
-    return measure(run, side, lambda: (model(images), finish(drawn.clone(), config.num_classes, 0.25, 0.65)))
+
+    @torch.no_grad()
+    def detect() -> object:
+        model(images)
+        return finish(drawn.clone(), config.num_classes, 0.25, 0.65)
+
+    return warmed_up(run, detect)
 
 
-def yolox_step(run: Run, side: str) -> Figures:
+def yolox_step(run: Run, side: str) -> Side:
     (model, config), batch = yolox_model(run, side, "yolox_nano"), 2 if run.tiny else 8
     with tempfile.TemporaryDirectory() as scratch:
         data = Images(shapes.write(Path(scratch), "val2017", batch, 0), config.input_size, "val")
@@ -107,10 +116,10 @@ def yolox_step(run: Run, side: str) -> Figures:
     works = bench_yolox.training(model, images.to(run.device).float(), labels.to(run.device), side == PORT)
     # The loss changes its shapes with the labels, and would be compiled again and again.
     compile_if_asked(run, side, model.backbone)
-    return measure(run, side, works["Training step"])
+    return warmed_up(run, works["Training step"])
 
 
-def pointnet_step(run: Run, side: str) -> Figures:
+def pointnet_step(run: Run, side: str) -> Side:
     """All sides use the port's sampling and search."""
     clouds = bench_pointnet.generated()[0]
     clouds = clouds[:2, :64] if run.tiny else clouds[:32]
@@ -118,92 +127,122 @@ def pointnet_step(run: Run, side: str) -> Figures:
     model = Classifier(10, PointNetConvMPS if side == PORT else PointNetConv).to(run.device)
     for level in (model.encoder.fine, model.encoder.coarse):
         compile_if_asked(run, side, level.conv)
-    return measure(run, side, bench_pointnet.training_step(model, batch.to(run.device)))
+    optimizer, batch = torch.optim.Adam(model.parameters(), lr=0.001), batch.to(run.device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(batch), batch.y).backward()
+        optimizer.step()
+
+    return warmed_up(run, step)._replace(peak_gb=lambda: peak_bytes(step, run.device) / 1e9)
 
 
-class _Probe(Callback):
-    """Compiles the network if the side asks for that, and otherwise counts the bytes of the second step."""
-
+class _Compile(Callback):
     def __init__(self, run: Run, side: str) -> None:
-        self._run, self._side, self._stack = run, side, contextlib.ExitStack()
-        self.counter: Any = None
+        self._run, self._side = run, side
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         compile_if_asked(self._run, self._side, module.model)
 
+
+class _CountSecondStep(Callback):
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self.counter: Any = None
+
     def on_train_batch_start(self, trainer: Any, *_: object) -> None:
-        if trainer.global_step == 1 and self._side != COMPILED:
+        if trainer.global_step == 1:
             self.counter = self._stack.enter_context(counting_bytes())
 
     def on_train_batch_end(self, *_: object) -> None:
         self._stack.close()
 
 
-def n2v_step(masking: str, run: Run, side: str) -> Figures:
-    """A step's time includes loading, masking and logging. It is the median, which the first steps do not move."""
-    kind, probe = CAREamistMPS if side == PORT else CAREamist, _Probe(run, side)
+def _train(run: Run, side: str, steps: int, *callbacks: Callback, **options: Any) -> tuple[Any, float]:
     with tempfile.TemporaryDirectory() as folder:
-        _, elapsed = bench_careamics.train(run, kind, folder, 40, [probe], **bench_careamics.MASKINGS[masking])
-    return Figures([elapsed], probe.counter and probe.counter.total)
+        kind = CAREamistMPS if side == PORT else CAREamist
+        return bench_careamics.train(run, kind, folder, steps, callbacks, **options)
 
 
-def flywing(run: Run, side: str) -> Figures:
+def n2v_step(masking: str, run: Run, side: str) -> Side:
+    """A step's time includes loading, masking and logging. It is the median, which the first steps do not move."""
+    train = functools.partial(_train, run, side, **bench_careamics.MASKINGS[masking])
+
+    def count() -> int:
+        train(2, probe := _CountSecondStep())
+        return probe.counter.total
+
+    train(2, _Compile(run, side))
+    return Side(lambda: train(12, _Compile(run, side))[1], count)
+
+
+def flywing(run: Run, side: str) -> Side:
     """Stock has the tutorial's tiles, and the port plans its own."""
     stack = bench_careamics.volume(bench_careamics.TINY_SHAPE if run.tiny else bench_careamics.SHAPE)
     tiles = {} if side == PORT else bench_careamics.TINY_TILES if run.tiny else bench_careamics.TUTORIALS_TILES
-    with tempfile.TemporaryDirectory() as folder:
-        careamist, _ = bench_careamics.train(run, CAREamistMPS if side == PORT else CAREamist, folder, 3)
-        compile_if_asked(run, side, careamist.model.model)
-        times, peak_gb = bench_careamics.time_prediction(run, careamist, stack, **tiles)
-        return Figures(times, bytes_moved(side, functools.partial(careamist.predict, stack, **tiles)), peak_gb)
+    careamist, _ = _train(run, side, 2)
+    compile_if_asked(run, side, careamist.model.model)
+    bench_careamics.warm_up(careamist, stack, **tiles)
+    work = functools.partial(careamist.predict, stack, **tiles)
+    # One run gives both the times and the peak.
+    measure = functools.cache(functools.partial(bench_careamics.time_and_memory, run, work))
+    return Side(lambda: statistics.median(measure()[0]), functools.partial(bytes_moved, work), lambda: measure()[1])
 
 
 class Case(NamedTuple):
     """Some work, and how many times faster than stock the port must be at it, and should be."""
 
     title: str
-    measure: Callable[[Run, str], Figures]
+    prepare: Callable[[Run, str], Side]
     must: float | None = None
     goal: float | None = None
+    rounds: int = 7
+    budget_gb: float | None = None
 
 
 ROWS = {
     "nano-1": [Case("YOLOX-Nano, one image", functools.partial(yolox_inference, "yolox_nano", 1), 3, 5)],
     "nano-8": [Case("YOLOX-Nano, 8 images", functools.partial(yolox_inference, "yolox_nano", 8), 2, 3)],
-    "s-8": [Case("YOLOX-s, 8 images", functools.partial(yolox_inference, "yolox_s", 8), 1.3, 1.8)],
+    "s-8": [Case("YOLOX-s, 8 images", functools.partial(yolox_inference, "yolox_s", 8), 1.3, 1.8, rounds=3)],
     "nano-step": [Case("YOLOX-Nano, a training step of 8", yolox_step, 2, 3)],
-    "pointnet-step": [Case("A PointNet++ step", pointnet_step, 2.5, 3.5)],
+    "pointnet-step": [Case("A PointNet++ step", pointnet_step, 2.5, 3.5, rounds=5)],
     "n2v-step": [
-        Case("An N2V step", functools.partial(n2v_step, "N2V"), 2.1, 3),
-        Case("An N2V2 step", functools.partial(n2v_step, "N2V2")),
-        Case("A structN2V step", functools.partial(n2v_step, "structN2V")),
+        Case("An N2V step", functools.partial(n2v_step, "N2V"), 2.1, 3, rounds=2),
+        Case("An N2V2 step", functools.partial(n2v_step, "N2V2"), rounds=2),
+        Case("A structN2V step", functools.partial(n2v_step, "structN2V"), rounds=2),
     ],
-    "flywing": [Case("Flywing prediction, in 4 GB", flywing, 6, 10)],
+    "flywing": [Case("Flywing prediction, in 4 GB", flywing, 6, 10, 1, bench_careamics.BUDGET_GB)],
 }
 # In a row of several cases, the port may take this many times as long for another case as for the first.
 MAX_SLOWDOWN_OF_VARIANTS = 1.15
 
 
-def compare(run: Run, case: Case, sides: list[str]) -> dict[str, Figures]:
-    """Measure, record and return the figures of each side of a case."""
-    by_side = {}
-    for side in sides:
+def prepare(run: Run, case: Case, names: list[str]) -> dict[str, Side]:
+    """Return the sides of a case, but not that of ``torch.compile`` if it fails."""
+    sides = {}
+    torch.compiler.reset()
+    for name in names:
         torch.manual_seed(0)
         try:
-            figures = case.measure(run, side)
+            sides[name] = case.prepare(run, name)
         except Exception as error:
-            if side != COMPILED:
+            if name != COMPILED:
                 raise
-            print(f"{case.title} | {side} does not work here ({type(error).__name__}: {str(error)[:200]})")
-            continue
-        run.record("networks", case.title, side, "time", figures.times, "ms")
-        by_side[side] = figures
-        if figures.peak_gb:
-            run.record("networks", case.title, side, "memory", figures.peak_gb, "GB")
-        if figures.bytes_moved:
-            gigabytes = run.record("networks", case.title, side, "bytes", figures.bytes_moved / 1e9, "GB")
-            print(f"  At {LAPTOP_BANDWIDTH} GB/s, those bytes take {1e3 * gigabytes / LAPTOP_BANDWIDTH:.3g} ms.")
-    return by_side
+            print(f"{case.title} | {name} does not work here ({type(error).__name__}: {str(error)[:200]})")
+    return sides
+
+
+def compare(run: Run, case: Case, names: list[str]) -> tuple[dict[str, float], dict[str, float]]:
+    """Measure and record each side of a case. Return their milliseconds, and any peaks of memory in gigabytes."""
+    sides, record = prepare(run, case, names), functools.partial(run.record, "networks", case.title)
+    rounds = in_turns({name: side.time for name, side in sides.items()}, 1 if run.tiny else case.rounds)
+    times = {name: record(name, "time", rounds[name], "ms") for name in sides}
+    peaks = {name: record(name, "memory", side.peak_gb(), "GB") for name, side in sides.items() if side.peak_gb}
+    # The counter cannot see into compiled code.
+    for name in (name for name in sides if name != COMPILED):
+        gigabytes = record(name, "bytes", sides[name].bytes_moved() / 1e9, "GB")
+        record(name, "bytes on a laptop", 1e3 * gigabytes / LAPTOP_BANDWIDTH, "ms")
+    return times, peaks
 
 
 def run_row(run: Run, name: str, may_compile: bool) -> list[bool]:
@@ -214,10 +253,9 @@ def run_row(run: Run, name: str, may_compile: bool) -> list[bool]:
         sides = [PORT] if name.startswith(("nano", "s-")) else [STOCK, PORT]
     met, first_time = [], None
     for case in ROWS[name]:
-        figures = compare(run, case, sides)
-        times = {side: statistics.median(each.times) for side, each in figures.items()}
-        if peak_gb := figures[PORT].peak_gb:
-            met.append(verdict("  Budget over the peak", bench_careamics.BUDGET_GB / peak_gb, 1))
+        times, peaks = compare(run, case, sides)
+        if case.budget_gb and peaks[PORT]:
+            met.append(verdict("  Budget over the peak", case.budget_gb / peaks[PORT], 1))
         if case.must and STOCK in times:
             met.append(verdict(f"  Times faster (goal {case.goal:g})", times[STOCK] / times[PORT], case.must))
         if first_time:

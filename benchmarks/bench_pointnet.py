@@ -1,4 +1,4 @@
-"""Point-cloud ops beside their peers, and a training step of the classification example.
+"""Point-cloud ops beside their peers, and their share of a training step on the CPU.
 
 Usage: python benchmarks/bench_pointnet.py [SHAPES.npz SCAN.npz]
 
@@ -22,14 +22,13 @@ from torch_geometric.nn import PointNetConv
 
 import _pointops
 import mps_ports.pyg
-from _memory import peak_bytes
 from _run import Run, argument_parser
-from _timing import kernel_milliseconds, milliseconds, one_thread_milliseconds, verdict
+from _timing import kernel_milliseconds, milliseconds, verdict
 from mps_recipes.pointnet import shapes as simple_shapes
 from mps_recipes.pointnet.networks import Classifier, Level
 
 Work = Callable[[], Any]
-SEARCH, TRAINING = "pointnet-search", "pointnet-training"
+SEARCH = "pointnet-search"
 STEP = "A training step of the classification example"
 # The profiler slows all later launches, so it runs last. The keys are a benchmark, a case and an implementation.
 to_profile: dict[tuple[str, str, str], Work] = {}
@@ -93,38 +92,6 @@ def searches(run: Run, shapes: Tensor, scan: Tensor) -> list[bool]:
     return met
 
 
-def training_step(model: Classifier, batch: Any) -> Work:
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(batch), batch.y).backward()
-        optimizer.step()
-
-    return step
-
-
-def training(run: Run, shapes: Tensor) -> list[bool]:
-    """Compare PointNetConvMPS with stock's PointNetConv. Both use the port's search."""
-    device, record = run.device, functools.partial(run.record, TRAINING, STEP)
-    batch = Batch.from_data_list([Data(pos=pos, y=torch.tensor([i % 10])) for i, pos in enumerate(shapes.cpu())])
-    getattr(torch, device.type).empty_cache()
-    convs = {"port": mps_ports.pyg.PointNetConvMPS, "stock": PointNetConv}
-    steps = {side: training_step(Classifier(10, conv).to(device), batch.to(device)) for side, conv in convs.items()}
-    to_profile.update({(TRAINING, STEP, side): step for side, step in steps.items()})
-    memory = {side: record(side, "memory", peak_bytes(step, device) / 1e9, "GB") for side, step in steps.items()}
-    met = [verdict("  Share of memory saved", 1 - memory["port"] / memory["stock"], 0.4)]
-    for measure, timer in {"time": milliseconds, "time on one thread": one_thread_milliseconds}.items():
-        # The two sides take turns, because the host's speed drifts.
-        rounds: dict[str, list[float]] = {side: [] for side in steps}
-        for _ in range(1 if run.tiny else 5):
-            for side, step in steps.items():
-                rounds[side].append(timer(step, device, calls=1 if run.tiny else 4, rounds=1))
-        times = {side: record(side, measure, rounds[side], "ms") for side in steps}
-        met.append(verdict("  Times faster", times["stock"] / times["port"], 1.5))
-    return met
-
-
 def on_the_cpu(run: Run, shapes: Tensor) -> list[bool]:
     """Measure the share of a step on the CPU that fps and radius take."""
     batch, cpu = Batch.from_data_list([Data(pos=pos) for pos in shapes.cpu()]), torch.device("cpu")
@@ -165,7 +132,7 @@ def main() -> None:
         f"The input is {'real' if options.files else 'generated'}: {len(shapes)} shapes of {shapes.shape[1]:,} points, "
         f"and a scan of {len(scan):,} points."
     )
-    met = [] if run.device.type == "cpu" else searches(run, shapes, scan) + training(run, shapes)
+    met = [] if run.device.type == "cpu" else searches(run, shapes, scan)
     if run.device.type == "cuda":
         for key, work in to_profile.items():
             run.record(*key, "GPU time", kernel_milliseconds(work, 2), "ms")

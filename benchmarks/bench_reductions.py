@@ -6,6 +6,7 @@ The sizes are those of a batch of DGCNN: 655,360 edges into 32,768 points, in 32
 not timed, because the patch leaves them to torch. A reduction that torch lacks on the device is timed alone.
 """
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch_geometric.utils import scatter, segment
 from torch_geometric.utils._scatter import scatter_argmax
 
 from _run import Run, argument_parser
-from _timing import milliseconds, verdict
+from _timing import in_turns, milliseconds, verdict
 from mps_ports.pyg import checked_scatter, safe_scatter, safe_scatter_argmax, safe_segment
 
 # The port may take a tenth longer than torch.
@@ -79,12 +80,9 @@ def compare(run: Run, case: Case) -> list[bool]:
         torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=1e-4, atol=1e-3)
     met = []
     for measure in ["forward", "with the gradient"][: 1 + ours.is_floating_point()]:
-        works = {side: case.work(function, measure != "forward") for side, function in sides.items()}
-        # The two sides take turns, because the host's speed drifts.
-        rounds: dict[str, list[float]] = {side: [] for side in sides}
-        for _ in range(1 if run.tiny else 5):
-            for side, work in works.items():
-                rounds[side].append(milliseconds(work, run.device, calls=1 if run.tiny else 20, rounds=1))
+        timer = functools.partial(milliseconds, device=run.device, calls=1 if run.tiny else 20, rounds=1)
+        timers = {side: functools.partial(timer, case.work(each, measure != "forward")) for side, each in sides.items()}
+        rounds = in_turns(timers, 1 if run.tiny else 5)
         times = {side: run.record("reductions", case.name, side, measure, rounds[side], "ms") for side in sides}
         if "stock" in times:
             met.append(verdict("  Times faster", times["stock"] / times["port"], TARGET))

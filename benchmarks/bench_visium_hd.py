@@ -74,7 +74,7 @@ def write_slide(folder: Path, bins: int, genes: int) -> None:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--bins", type=int, default=500_000)
-    parser.add_argument("--epochs", type=int, default=30_000, help="at most; the fast fit stops by itself")
+    parser.add_argument("--epochs", type=int, default=3000, help="at most; the fast fit stops by itself")
     options = parser.parse_args()
     run, genes = Run(options), 18_000
     if run.tiny:

@@ -60,8 +60,10 @@ def safe_scatter_argmax(src: Tensor, index: Tensor, dim: int, dim_size: int | No
 def safe_segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor:
     """Compute ``segment`` for a vector of pointers."""
     result = reduce_runs(src, ptr, reduce)
-    # PyG takes an infinite extreme for the mark of an empty segment.
-    return torch.where(result.isinf(), 0, result) if reduce in ("max", "min") else result
+    if reduce not in ("max", "min"):
+        return result
+    # PyG takes an infinite extreme for the mark of an empty segment. The shorter way would stop a NaN's gradient.
+    return torch.where(result.isinf(), 0, result) if result.requires_grad else result.nan_to_num(math.nan, 0, 0)
 
 
 def _scatter_on_mps(

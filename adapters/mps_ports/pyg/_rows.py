@@ -57,6 +57,9 @@ class Rows:
 
 def reduce_along(values: Tensor, index: Tensor, dim: int, size: int, reduce: str) -> Tensor:
     """Reduce ``values`` along ``dim`` to ``size`` entries. The caller has checked the index."""
+    if values.dim() == 2 and dim in (0, -2) and index.shape == values.shape[:1]:
+        # The usual case needs none of the views below, which cost the host as much as a small reduction.
+        return reduce_rows(values, index, size, reduce)
     rows = Rows(values, index, dim, size)
     return rows.shaped(reduce_rows(rows.values, rows.index, rows.size, reduce))
 

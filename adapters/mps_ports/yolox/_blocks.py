@@ -47,6 +47,19 @@ def _is_block(module: nn.Module) -> bool:
     return bool(has_usual_layers) and all(map(_is_plain, layers)) and _chains_its_layers(cls)
 
 
+def _blocks_in(model: nn.Module) -> list[nn.Module]:
+    """Return a model's blocks. This runs in every step, and ``modules()`` would take twice as long."""
+    blocks, seen, waiting = [], set(), [model]
+    while waiting:
+        if id(module := waiting.pop()) not in seen:
+            seen.add(id(module))
+            if _is_block(module):
+                blocks.append(module)
+            else:
+                waiting += [child for child in module._modules.values() if child is not None]
+    return blocks
+
+
 def _may_be_recomputed() -> bool:
     """Return whether saved tensors go through hooks, as they do under ``torch.utils.checkpoint``.
 
@@ -73,7 +86,7 @@ def _forward(block: Any, x: Tensor) -> Tensor:
 @contextlib.contextmanager
 def fused_blocks(model: nn.Module) -> Iterator[None]:
     """Give our ``forward`` to each block of a model whose layers are the usual ones, and have no hooks."""
-    blocks = [] if has_global_hooks() else list(filter(_is_block, model.modules()))
+    blocks = [] if has_global_hooks() else _blocks_in(model)
     for block in blocks:
         vars(block)["forward"] = functools.partial(_forward, block)
     try:

@@ -6,7 +6,7 @@
 //   totals    (strips, columns) the result of each strip of `strip_rows` places that lies within one segment
 //   out, grad (size, columns)
 //
-// A thread reduces one column of one segment. With the strips' totals, no thread's loop is long even if a segment is.
+// A thread reduces four columns of one segment. With the strips' totals, no thread's loop is long even if a segment is.
 
 // The values of `reduce`, as KERNEL_REDUCTIONS in reduction_kernels.py lists them.
 constant constexpr long kSum = 0, kMean = 1, kMax = 2, kMin = 3, kMul = 4;
@@ -15,38 +15,53 @@ inline float neutral(long reduce) {
   return reduce == kMax ? -INFINITY : reduce == kMin ? INFINITY : reduce == kMul ? 1.0f : 0.0f;
 }
 
-// NaN wins both extremes.
-inline float4 combine(long reduce, float4 a, float4 b) {
-  if (reduce == kSum || reduce == kMean) return a + b;
-  if (reduce == kMul) return a * b;
-  if (reduce == kMax) {
-    for (uint i = 0; i < 4; ++i) a[i] = b[i] > a[i] || isnan(b[i]) ? b[i] : a[i];
-  } else {
-    for (uint i = 0; i < 4; ++i) a[i] = b[i] < a[i] || isnan(b[i]) ? b[i] : a[i];
-  }
-  return a;
-}
-
-// Combines `results` with the column's values from place `first` up to `stop`. Each of the four takes every fourth
-// place, so that their loads can overlap.
-inline float4 fold(float4 results, device const float* column, device const long* order, long has_order, long reduce,
-                   uint width, uint first, uint stop) {
-  const float filler = neutral(reduce);
-  for (uint place = first; place < stop; place += 4) {
-    uint4 rows = uint4(0u, 1u, 2u, 3u) + place;
-    if (has_order) {
-      for (uint i = 0; i < 4; ++i) rows[i] = uint(order[min(place + i, stop - 1)]);
+// Combines `results` with the first `count` rows of a chunk, whose last real row fills the rest. NaN wins an extreme.
+inline float4 combine(long reduce, float4 results, Vectors rows, uint count) {
+  if (reduce == kMax || reduce == kMin) {
+    const float sign = reduce == kMax ? 1.0f : -1.0f;
+    for (uint i = 0; i < 4 * kChunk; ++i) {
+      const float value = rows.at[i / 4][i % 4];
+      if (sign * value > sign * results[i % 4] || isnan(value)) results[i % 4] = value;
     }
-    float4 values;
-    for (uint i = 0; i < 4; ++i) values[i] = place + i < stop ? column[rows[i] * width] : filler;
-    results = combine(reduce, results, values);
+  } else if (reduce == kMul) {
+    for (uint i = 0; i < kChunk; ++i) results = i < count ? results * rows.at[i] : results;
+  } else {
+    for (uint i = 0; i < kChunk; ++i) results = i < count ? results + rows.at[i] : results;
   }
   return results;
 }
 
-inline float combine_all(long reduce, float4 four) {
-  const float4 pairs = combine(reduce, four, float4(four.y, four.x, four.w, four.z));
-  return combine(reduce, pairs, float4(pairs.z)).x;
+// A thread's columns, which lie a quarter of a row apart so that neighbouring threads read neighbouring memory. One
+// beyond the last repeats the last, and is not stored.
+struct Columns { uint4 at; uint lane, lanes, width; };
+
+inline Columns columns_of_thread(uint id, long columns) {
+  const uint width = uint(columns), lanes = (width + 3) / 4, lane = id % lanes;
+  return {min(uint4(0u, 1u, 2u, 3u) * lanes + lane, width - 1), lane, lanes, width};
+}
+
+inline void store_row(float4 values, device float* row, Columns own) {
+  for (uint j = 0; j < 4; ++j) {
+    if (own.lane + j * own.lanes < own.width) row[own.at[j]] = values[j];
+  }
+}
+
+// Combines `results` with the thread's values from place `first` up to `stop`.
+inline float4 fold(float4 results, device const float* matrix, device const long* order, bool has_order, long reduce,
+                   Columns own, uint first, uint stop) {
+  for (uint place = first; place < stop; place += kChunk) {
+    uint rows[kChunk];
+    for (uint i = 0; i < kChunk; ++i) rows[i] = min(place + i, stop - 1);
+    if (has_order) {
+      for (uint i = 0; i < kChunk; ++i) rows[i] = uint(order[rows[i]]);
+    }
+    Vectors values;
+    for (uint i = 0; i < kChunk; ++i) {
+      for (uint j = 0; j < 4; ++j) values.at[i][j] = matrix[rows[i] * own.width + own.at[j]];
+    }
+    results = combine(reduce, results, values, stop - place);
+  }
+  return results;
 }
 
 // Returns how many pointers are at or before a place. The place's segment is one less, if that is in [0, size).
@@ -63,13 +78,14 @@ kernel void reduce_strips(device const float* values, device const long* order, 
                           device float* totals, constant long& has_order, constant long& reduce, constant long& size,
                           constant long& rows, constant long& columns, constant long& strip_rows,
                           uint id [[thread_position_in_grid]]) {
-  const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
+  const Columns own = columns_of_thread(id, columns);
+  const Strip strip = strip_of_thread(id, rows, own.lanes, strip_rows);
   if (strip.first == strip.stop) return;
   const uint next = pointers_up_to(pointers, uint(size), strip.first);
   if (next == 0 || next > uint(size) || pointers[next] < long(strip.stop)) return;
   const float4 none = float4(neutral(reduce));
-  totals[id] = combine_all(
-      reduce, fold(none, values + strip.column, order, has_order, reduce, strip.width, strip.first, strip.stop));
+  const float4 results = fold(none, values, order, has_order != 0, reduce, own, strip.first, strip.stop);
+  store_row(results, totals + id / own.lanes * own.width, own);
 }
 
 // An empty segment gets 1 for a product, and otherwise 0.
@@ -77,7 +93,8 @@ kernel void reduce_segments(device const float* values, device const long* order
                             device const float* totals, device float* out, constant long& has_order,
                             constant long& reduce, constant long& size, constant long& rows, constant long& columns,
                             constant long& strip_rows, uint id [[thread_position_in_grid]]) {
-  const uint width = uint(columns), segment = id / width, column = id % width, length = uint(strip_rows);
+  const Columns own = columns_of_thread(id, columns);
+  const uint segment = id / own.lanes, length = uint(strip_rows);
   if (segment >= uint(size)) return;
   const uint first = uint(clamp(pointers[segment], 0l, rows));
   const uint stop = uint(clamp(pointers[segment + 1], long(first), rows));
@@ -86,14 +103,14 @@ kernel void reduce_segments(device const float* values, device const long* order
   uint rest = first;
   if (stop - first > length) {
     const uint first_strip = (first + length - 1) / length, stop_strip = stop / length;
-    results = fold(results, values + column, order, has_order, reduce, width, first, first_strip * length);
-    results = fold(results, totals + column, order, 0, reduce, width, first_strip, stop_strip);
+    results = fold(results, values, order, has_order != 0, reduce, own, first, first_strip * length);
+    results = fold(results, totals, order, false, reduce, own, first_strip, stop_strip);
     rest = stop_strip * length;
   }
-  float result = combine_all(reduce, fold(results, values + column, order, has_order, reduce, width, rest, stop));
-  if (first == stop) result = reduce == kMul ? 1.0f : 0.0f;
-  else if (reduce == kMean) result /= float(stop - first);
-  out[id] = result;
+  results = fold(results, values, order, has_order != 0, reduce, own, rest, stop);
+  if (first == stop) results = float4(reduce == kMul ? 1.0f : 0.0f);
+  else if (reduce == kMean) results /= float(stop - first);
+  store_row(results, out + segment * own.width, own);
 }
 
 // The gradient of sums or means: each row gets its segment's, and a row outside all segments gets 0.

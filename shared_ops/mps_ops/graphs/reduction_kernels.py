@@ -11,20 +11,20 @@ from ..runtime import KernelGate, Library
 
 _LIBRARY = Library.from_files("bits.metal", "points/rows.metal", "graphs/reduction_kernels.metal")
 KERNEL_REDUCTIONS = ("sum", "mean", "max", "min", "mul")
-_MIN_STRIP_ROWS = 64
+_MIN_STRIP_ROWS = 32
 
 
 def reduce_runs(values: Tensor, pointers: Tensor, reduce: str, order: Tensor | None = None) -> Tensor:
     """Reduce the rows between each two int64 ``pointers``, of ``values`` or else of ``values[order]``."""
     (rows, columns), size = values.shape, len(pointers) - 1
-    # This bounds the loops of both kernels by about the square root of the rows.
-    strip_rows = max(_MIN_STRIP_ROWS, math.isqrt(rows))
+    # This bounds the loops of both kernels by a few times the square root of the rows.
+    strip_rows, lanes = max(_MIN_STRIP_ROWS, math.isqrt(rows) // 4), math.ceil(columns / 4)
     values, out = values.contiguous(), values.new_empty(size, columns)
     totals = values.new_empty(count_strips(values, strip_rows), columns)
     buffers = values, pointers if order is None else order, pointers, totals
-    options = int(order is not None), KERNEL_REDUCTIONS.index(reduce), size
-    launch_strips(_LIBRARY, "reduce_strips", *buffers, *options, strip_rows=strip_rows)
-    _LIBRARY.launch("reduce_segments", *buffers, out, *options, rows, columns, strip_rows, threads=out.numel())
+    options = int(order is not None), KERNEL_REDUCTIONS.index(reduce), size, rows, columns, strip_rows
+    _LIBRARY.launch("reduce_strips", *buffers, *options, threads=totals.shape[0] * lanes)
+    _LIBRARY.launch("reduce_segments", *buffers, out, *options, threads=size * lanes)
     return out
 
 

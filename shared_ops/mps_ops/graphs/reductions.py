@@ -90,7 +90,9 @@ class _InAFixedOrder(torch.autograd.Function):
 
 def _last_rows(values: Tensor, index: Tensor, size: int) -> Tensor:
     """Return each segment's last row. An empty segment gets zeros."""
-    if values.dtype in (torch.int32, torch.int64, torch.float32) and not (values.requires_grad or is_traced()):
+    if kernels.can_serve(values, size, torch.int32):
+        return kernels.last_rows(values, index, size)
+    if values.dtype in (torch.int64, torch.float32) and not (values.requires_grad or is_traced()):
         words = values.contiguous().flatten().view(torch.int32).view(len(values), -1)
         if kernels.can_serve(words, size, torch.int32):
             return kernels.last_rows(words, index, size).view(values.dtype)

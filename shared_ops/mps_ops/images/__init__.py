@@ -1,14 +1,12 @@
 """Convolutions, norms, activations and pooling, for batches of 2-D images."""
 
-from .batch_norm_activation import AUTOTUNER as _BATCH_NORM_AUTOTUNER
-from .batch_norm_activation import GATE as _BATCH_NORM_GATE
-from .batch_norm_activation import batch_norm_activation
+from .channel_layers import GATE as _CHANNEL_LAYERS_GATE
 from .conv2d import AUTOTUNER as _CONV2D_AUTOTUNER
 from .conv2d import GATES as _CONV2D_GATES
 from .conv2d import Conv, conv2d
-from .conv_block import AUTOTUNER as _BLOCK_AUTOTUNER
-from .conv_block import conv_block
-from .depthwise_conv2d import GATE as _DEPTHWISE_GATE
+from .conv_block import BLOCK_AUTOTUNER as _BLOCK_AUTOTUNER
+from .conv_block import NORM_AUTOTUNER as _NORM_AUTOTUNER
+from .conv_block import batch_norm_activation, conv_block
 from .epilogue import GATES as _EPILOGUE_GATES
 from .epilogue import Epilogue, apply_epilogue, can_fuse_epilogue
 from .pointwise_conv2d import GATE as _POINTWISE_GATE
@@ -27,11 +25,10 @@ GATES = (
     *_SEPARABLE_CONV2D_GATES.values(),
     *_PYRAMID_POOL_GATES.values(),
     _WINOGRAD_GATE,
-    _BATCH_NORM_GATE,
-    _DEPTHWISE_GATE,
+    _CHANNEL_LAYERS_GATE,
     _POINTWISE_GATE,
 )
-AUTOTUNERS = (_CONV2D_AUTOTUNER, _SEPARABLE_CONV2D_AUTOTUNER, _BATCH_NORM_AUTOTUNER, _BLOCK_AUTOTUNER)
+AUTOTUNERS = (_CONV2D_AUTOTUNER, _SEPARABLE_CONV2D_AUTOTUNER, _NORM_AUTOTUNER, _BLOCK_AUTOTUNER)
 
 # These are for the adapters and the ops on volumes, and are not public. Only batch_norm_activation and
 # conv_block have gradients.

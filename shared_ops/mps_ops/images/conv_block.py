@@ -1,7 +1,7 @@
-"""A light convolution with its BatchNorm and activation for training, as one node of autograd's graph.
+"""A convolution with its BatchNorm and activation for training, as one node of autograd's graph.
 
-In a network such as YOLOX-Nano, each layer is so small that a step mostly waits for the host. One node for the three
-layers takes much less of the host's time than torch's three.
+In a network such as YOLOX-Nano, each layer is so small that a step mostly waits for the host. One node with few
+launches takes much less of the host's time than torch's three.
 """
 
 import functools
@@ -12,90 +12,106 @@ from torch import Tensor, nn
 
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import Autotuner
-from . import depthwise_conv2d as depthwise
+from . import channel_layers
 from . import pointwise_conv2d as pointwise
-from .batch_norm_activation import GATE as NORM_GATE
-from .batch_norm_activation import (
-    Norm,
-    batch_norm_activation,
-    new_norm,
-    norm_backward,
-    norm_forward,
-    plain_again,
-    plain_norm,
-    read_norm,
-)
+from .channel_layers import MAX_ELEMENTS, Norm, read_norm
+from .epilogue import ACTIVATIONS
 from .kernels import MAX_PRODUCTS
-from .strips import can_train_with_kernels
+
+# A plane takes at least a threadgroup's work, however few its pixels.
+_MIN_AREA = 256
 
 
-def _plain_convolution(x: Tensor, filters: Tensor, stride: int) -> Tensor:
-    return torch.conv2d(x, filters, None, stride, filters.shape[2] // 2, 1, x.shape[1] // filters.shape[1])
+def _plain(x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> Tensor:
+    if filters is not None and not stride:
+        x, filters = torch.conv2d(x, filters), None
+    return channel_layers.plain(x, filters, weight, bias, norm, stride)
 
 
 class _Block(torch.autograd.Function):
-    """``filters`` are those of a pointwise or of a depthwise layer, and ``weight`` and ``bias`` are the norm's."""
+    """``filters`` are a depthwise layer's if there is a ``stride``, and otherwise a pointwise layer's, or None."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor, norm: Norm, stride: int, activation: str
+        ctx: Any, x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int
     ) -> Tensor:
-        sums = pointwise.forward(x, filters) if filters.shape[2] == 1 else depthwise.forward(x, filters, stride)
-        out, statistics = norm_forward(sums, weight, bias, norm, activation)
-        ctx.save_for_backward(x, filters, weight, bias, sums, statistics)
-        ctx.settings = norm, stride, activation
+        if filters is None or stride:
+            out, *kept = channel_layers.forward(x, filters, weight, bias, norm, stride)
+        else:
+            out, *kept = channel_layers.forward(pointwise.forward(x, filters), None, weight, bias, norm, 0)
+        ctx.save_for_backward(x, filters, weight, bias, *kept)
+        ctx.settings = {"norm": norm, "stride": stride}
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, filters, weight, bias, sums, statistics), (norm, stride, activation) = ctx.saved_tensors, ctx.settings
-
-        def plain(x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            return plain_again(_plain_convolution(x, filters, stride), weight, bias, norm, activation)
-
+        (x, filters, weight, bias, sums, notes), settings = ctx.saved_tensors, ctx.settings
         if needs_plain_backward(grad):
-            return *differentiable_gradients(plain, (x, filters, weight, bias), grad), None, None, None
-        grad, *of_norm = norm_backward(sums, weight, bias, statistics, grad, norm.from_batch, activation)
-        if filters.shape[2] == 1:
-            return *pointwise.backward(x, filters, grad), *of_norm, None, None, None
-        return *depthwise.backward(x, filters, grad, stride), *of_norm, None, None, None
+            plain = functools.partial(_plain, norm=settings["norm"].copy(), stride=settings["stride"])
+            return *differentiable_gradients(plain, (x, filters, weight, bias), grad), None, None
+        if filters is None or settings["stride"]:
+            return *channel_layers.backward(grad, x, filters, weight, bias, sums, notes, **settings), None, None
+        grad, _, *of_norm = channel_layers.backward(grad, sums, None, weight, bias, sums, notes, **settings)
+        return *pointwise.backward(x, filters, grad), *of_norm, None, None
 
 
-def _trial(
-    kernel: bool, x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor, stride: int, from_batch: bool
-) -> Tensor:
-    norm = new_norm(weight, from_batch)
-    if kernel:
-        return _Block.apply(x, filters, weight, bias, norm, stride, "silu")
-    return plain_norm(_plain_convolution(x, filters, stride), weight, bias, norm, "silu")
+def _trial(function: Any, x: Tensor, filters: Any, weight: Tensor, bias: Tensor, from_batch: bool, stride: int) -> Any:
+    return function(x, filters, weight, bias, Norm.untrained(weight, from_batch, "silu"), stride)
 
 
-AUTOTUNER = Autotuner(
-    "conv_block",
-    {"torch": functools.partial(_trial, False), "kernel": functools.partial(_trial, True)},
-    tolerance=1e-4,
-    cuda_tolerance=5e-3,  # cuDNN rounds the operands to 10 bits by default.
-    save_choices=True,
-)
+_TRIALS = {"torch": functools.partial(_trial, _plain), "kernel": functools.partial(_trial, _Block.apply)}
+NORM_AUTOTUNER = Autotuner("batch_norm_activation", _TRIALS, tolerance=1e-4, save_choices=True)
+# cuDNN rounds a convolution's operands to 10 bits by default.
+BLOCK_AUTOTUNER = Autotuner("conv_block", _TRIALS, tolerance=1e-4, cuda_tolerance=5e-3, save_choices=True)
 
 
-def _is_covered(x: Tensor, conv: nn.Conv2d, filters: Tensor) -> bool:
-    """Return whether the kernels can take a convolution, and the norm after it."""
-    (samples, channels, height, width), outputs = x.shape, filters.shape[0]
-    settings = filters.shape, conv.groups, conv.padding
-    if settings == ((outputs, channels, 1, 1), 1, (0, 0)):
-        gate, fits = pointwise.GATE, conv.stride == (1, 1) and 0 < x.numel() * outputs <= MAX_PRODUCTS
-    else:
-        gate = depthwise.GATE
-        fits = settings == ((channels, 1, 3, 3), channels, (1, 1)) and conv.stride in ((1, 1), (2, 2))
-    return (
-        fits
-        and (conv.padding_mode, conv.dilation) == ("zeros", (1, 1))
-        and conv._parameters["bias"] is None
+def _with_kernels(x: Tensor, filters: Tensor | None, stride: int, layer: nn.BatchNorm2d, activation: str) -> Any:
+    """Return the result of ``_Block``, or None if the kernels do not cover the batch and the norm, or are slower."""
+    (samples, channels, height, width), device = x.shape, x.device
+    outputs = channels if filters is None else filters.shape[0]
+    is_covered = (
+        x.dtype is torch.float32
+        and min(samples, channels, height, width, outputs) > 0
         # A norm refuses a single value for each channel.
-        and (samples > 1 or max(height, width) > conv.stride[0])
-        and can_train_with_kernels(x, max(channels, outputs), filters, gate, NORM_GATE)
+        and (samples > 1 or max(height, width) > (stride or 1))
+        and samples * max(channels, outputs) * max(height * width, _MIN_AREA) <= MAX_ELEMENTS
+        and not torch.is_autocast_enabled(device.type)
+        and channel_layers.GATE.is_open(device)
     )
+    if not (is_covered and (state := read_norm(layer, outputs, activation)) and state[0].device == device):
+        return None
+    autotuner, (weight, bias, norm) = NORM_AUTOTUNER if filters is None else BLOCK_AUTOTUNER, state
+    options, growth, variant = (norm.from_batch, stride), outputs / channels, samples.bit_length()
+    if autotuner.pick(x, filters, weight, bias, options=options, growth=growth, variant=variant) != "kernel":
+        return None
+    return _Block.apply(x.contiguous(), filters, weight, bias, norm, stride)
+
+
+def batch_norm_activation(x: Tensor, layer: nn.BatchNorm2d, activation: str) -> Tensor:
+    """Apply a BatchNorm and an activation, with our kernels where they cover the layer and are faster.
+
+    They cover a layer in float32 that has weights, running statistics and a momentum. They update the layer's buffers
+    as it would itself, but do not run its hooks.
+
+    Args:
+        x: The input, of shape ``(batch, channels, height, width)``.
+        layer: The BatchNorm, in training or in eval mode.
+        activation: The name of an activation, as for ``Epilogue``.
+    """
+    out = _with_kernels(x, None, 0, layer, activation) if x.dim() == 4 else None
+    return ACTIVATIONS[activation](layer(x)) if out is None else out
+
+
+def _stride_for_kernels(x: Tensor, conv: nn.Conv2d, filters: Tensor | None) -> int | None:
+    """Return a depthwise layer's stride, 0 for a pointwise layer, or None if the kernels do not cover the layer."""
+    is_usual = conv.padding_mode == "zeros" and conv.dilation == (1, 1) and conv._parameters.get("bias", x) is None
+    if not (is_usual and filters is not None and filters.dtype is torch.float32 and x.dim() == 4):
+        return None
+    channels, outputs, settings = x.shape[1], filters.shape[0], (filters.shape, conv.groups, conv.padding)
+    if settings == ((outputs, channels, 1, 1), 1, (0, 0)) and conv.stride == (1, 1):
+        return 0 if x.numel() * outputs <= MAX_PRODUCTS and pointwise.GATE.is_open(x.device) else None
+    is_depthwise = settings == ((channels, 1, 3, 3), channels, (1, 1)) and conv.stride in ((1, 1), (2, 2))
+    return conv.stride[0] if is_depthwise else None
 
 
 def conv_block(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, activation: str) -> Tensor:
@@ -110,12 +126,6 @@ def conv_block(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, activation: str
         norm: The BatchNorm, in training or in eval mode.
         activation: The name of an activation, as for ``Epilogue``.
     """
-    filters, stride = conv._parameters.get("weight"), conv.stride[0]
-    if filters is not None and x.dim() == 4 and _is_covered(x, conv, filters):
-        (samples, channels, _, _), outputs = x.shape, filters.shape[0]
-        if state := read_norm(norm, outputs):
-            options, growth = (stride, norm.training), outputs / channels
-            name = AUTOTUNER.pick(x, filters, *state[:2], options=options, growth=growth, variant=samples.bit_length())
-            if name == "kernel":
-                return _Block.apply(x.contiguous(), filters, *state, stride, activation)
-    return batch_norm_activation(conv(x), norm, activation)
+    stride = _stride_for_kernels(x, conv, filters := conv._parameters.get("weight"))
+    out = None if stride is None else _with_kernels(x, filters, stride, norm, activation)
+    return batch_norm_activation(conv(x), norm, activation) if out is None else out

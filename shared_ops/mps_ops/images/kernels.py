@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ..runtime import KernelGate, Library
 
@@ -105,9 +104,3 @@ def probe_tensors(dtype: torch.dtype, device: torch.device, kernel: bool) -> Cal
         return values.to(device) if kernel else values.float()
 
     return draw
-
-
-def plain_results_of_training(x: Tensor, weight: Tensor, grad: Tensor, *settings: int) -> list[Tensor]:
-    """Return a convolution's result and both gradients. ``settings`` are the stride, padding, dilation and groups."""
-    gradients = conv2d_input(x.shape, weight, grad, *settings), conv2d_weight(x, weight.shape, grad, *settings)
-    return [torch.conv2d(x, weight, None, *settings), *gradients]

@@ -1,20 +1,42 @@
 // A 1 × 1 convolution for training, and its gradients. It needs products.metal.
 
-// With `transposed`, `weight` has the shape (channels, filters). That makes this the gradient of a layer's input.
+inline void multiply_planes(device const float* x, Weights weights, device float* out, uint samples, uint area,
+                            Tile tile, threadgroup float4* staged_terms, threadgroup float4* staged_weights) {
+  const Pixels own = pixels_of_thread(tile, samples, area);
+  const Channels input = {x, own.sample * (weights.terms * area) + own.place, area};
+  const Sums sums = multiply(input, weights, tile, staged_terms, staged_weights);
+  const uint first = tile.first_filter + tile.row * kFilters;
+  const uint4 to = (own.sample * weights.filters + first) * area + own.place;
+  write_sums(sums, own, out, to, area, int(weights.filters) - int(first));
+}
+
 kernel void pointwise(device const float* x, device const float* weight, device float* out, constant long& samples,
-                      constant long& channels, constant long& area, constant long& filters, constant long& transposed,
-                      constant long& rows, uint group [[threadgroup_position_in_grid]],
-                      uint lane [[thread_index_in_threadgroup]]) {
+                      constant long& channels, constant long& area, constant long& filters, constant long& rows,
+                      uint group [[threadgroup_position_in_grid]], uint lane [[thread_index_in_threadgroup]]) {
   threadgroup float4 staged_terms[kStagedTerms];
   threadgroup float4 staged_weights[kStagedWeights];
   const Tile tile = tile_of_thread(group, lane, uint(rows), uint(filters));
-  const Pixels own = pixels_of_thread(tile, uint(samples), uint(area));
-  const Channels input = {x, own.sample * (uint(channels) * uint(area)) + own.place, uint(area)};
-  const Weights weights = {weight, uint(filters), uint(channels), transposed != 0};
-  const Sums sums = multiply(input, weights, tile, staged_terms, staged_weights);
-  const uint first = tile.first_filter + tile.row * kFilters;
-  const uint4 to = (own.sample * uint(filters) + first) * uint(area) + own.place;
-  write_sums(sums, own, out, to, uint(area), int(filters) - int(first));
+  const Weights weights = {weight, uint(filters), uint(channels), false};
+  multiply_planes(x, weights, out, uint(samples), uint(area), tile, staged_terms, staged_weights);
+}
+
+// Writes the gradient of the input. To save a launch, it also adds up the `partials` of pointwise_weight_gradient.
+kernel void pointwise_backward(device const float* grad, device const float* weight, device const float* partials,
+                               device float* grad_x, device float* grad_weight, constant long& samples,
+                               constant long& channels, constant long& area, constant long& filters,
+                               constant long& parts, constant long& rows, uint group [[threadgroup_position_in_grid]],
+                               uint groups [[threadgroups_per_grid]], uint lane [[thread_index_in_threadgroup]]) {
+  threadgroup float4 staged_terms[kStagedTerms];
+  threadgroup float4 staged_weights[kStagedWeights];
+  const uint count = uint(filters) * uint(channels);
+  for (uint place = group * kProductThreads + lane; place < count; place += groups * kProductThreads) {
+    float sum = 0.0f;
+    for (uint part = 0; part < uint(parts); ++part) sum += partials[part * count + place];
+    grad_weight[place] = sum;
+  }
+  const Tile tile = tile_of_thread(group, lane, uint(rows), uint(channels));
+  const Weights weights = {weight, uint(channels), uint(filters), true};
+  multiply_planes(grad, weights, grad_x, uint(samples), uint(area), tile, staged_terms, staged_weights);
 }
 
 // The weights' gradient is summed over runs of kRunPixels pixels of one sample, in blocks of kBlock × kBlock weights.

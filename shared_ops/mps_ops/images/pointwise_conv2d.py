@@ -4,26 +4,16 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ..runtime import KernelGate, Library
-from .kernels import PRODUCT_THREADS, plain_results_of_training, probe_tensors, product_tiles
+from .kernels import PRODUCT_THREADS, probe_tensors, product_tiles
 
 _LIBRARY = Library.from_files(*(f"images/{name}.metal" for name in ("epilogue", "products", "pointwise_conv2d")))
 # These follow pointwise_conv2d.metal.
 _RUN_PIXELS, _BLOCK = 64, 32
 # The weights' gradient is summed in parts, until there are this many threadgroups or each has only this many runs.
 _ENOUGH_GROUPS, _MIN_RUNS = 128, 4
-
-
-def _multiply(x: Tensor, weight: Tensor, filters: int, transposed: int) -> Tensor:
-    samples, channels, height, width = x.shape
-    out, (rows, threads) = (
-        x.new_empty(samples, filters, height, width),
-        product_tiles(samples * height * width, filters),
-    )
-    sizes = samples, channels, height * width, filters, transposed, rows
-    _LIBRARY.launch("pointwise", x, weight, out, *sizes, threads=threads, group=PRODUCT_THREADS)
-    return out
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,7 +25,12 @@ def _parts_and_threads(samples: int, channels: int, area: int, filters: int) -> 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:
     """Return the layer's result, for a ``weight`` of shape ``(filters, channels, 1, 1)``."""
-    return _multiply(x, weight, weight.shape[0], 0)
+    (samples, channels, height, width), filters = x.shape, weight.shape[0]
+    out, area = x.new_empty(samples, filters, height, width), height * width
+    rows, threads = product_tiles(samples * area, filters)
+    arguments = x, weight, out, samples, channels, area, filters, rows
+    _LIBRARY.launch("pointwise", *arguments, threads=threads, group=PRODUCT_THREADS)
+    return out
 
 
 def backward(x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,10 +38,13 @@ def backward(x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     samples, channels, height, width = x.shape
     sizes = samples, channels, height * width, grad.shape[1]
     parts, threads = _parts_and_threads(*sizes)
-    partials = x.new_empty(parts, *weight.shape)
+    partials, gradients = x.new_empty(parts * weight.numel()), (torch.empty_like(x), x.new_empty(weight.shape))
     arguments = x, grad, partials, *sizes, parts
     _LIBRARY.launch("pointwise_weight_gradient", *arguments, threads=threads, group=PRODUCT_THREADS)
-    return _multiply(grad, weight, channels, 1), partials.sum(0)
+    rows, threads = product_tiles(samples * height * width, channels)
+    tensors = grad, weight, partials, *gradients
+    _LIBRARY.launch("pointwise_backward", *tensors, *sizes, parts, rows, threads=threads, group=PRODUCT_THREADS)
+    return gradients
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
@@ -54,9 +52,11 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     draw, results = probe_tensors(torch.float32, device, kernel), []
     for channels, filters in ((59, 11), (3, 27)):
         x, weight, grad = draw(2, channels, 14, 15), draw(filters, channels, 1, 1), draw(2, filters, 14, 15) / 8
-        results += (
-            [forward(x, weight), *backward(x, weight, grad)] if kernel else plain_results_of_training(x, weight, grad)
-        )
+        if kernel:
+            results += [forward(x, weight), *backward(x, weight, grad)]
+        else:
+            gradients = conv2d_input(x.shape, weight, grad), conv2d_weight(x, weight.shape, grad)
+            results += [torch.conv2d(x, weight), *gradients]
     return results
 
 

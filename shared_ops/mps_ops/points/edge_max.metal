@@ -1,5 +1,5 @@
 // The maximum over each target's edges, and the backward pass of the BatchNorm, ReLU and linear map before it, which
-// visits only the edges that won a maximum. It follows bits.metal.
+// visits only the edges that won a maximum. It follows bits.metal and edge_norms.metal.
 //
 //   x, grad_x        (rows, columns)               the layer's input, with a row for each padded edge
 //   coefficients     (4, columns)                  the norm's mean, scale, shift and inverse_std
@@ -116,68 +116,61 @@ kernel void edge_max_transpose(device const uint4* wins_by_output, device uint* 
   for (uint i = 0; i < 32; ++i) wins_by_row[(first + i) * words + word] = square[i];
 }
 
-// The coefficients of four columns.
-struct Norms { float4 mean, scale, shift, inverse_std; };
-
-inline Norms read_norms(device const float4* coefficients, uint four, uint fours) {
-  device const float4* own = coefficients + four;
-  return {own[0], own[fours], own[2 * fours], own[3 * fours]};
-}
-
-// Returns `grads` where the ReLU, if there is one, lets the column pass, and otherwise 0. NaN passes, as in torch.
-inline float4 through_relu(float4 grads, float4 centred, Norms norms, bool relu) {
-  for (uint j = 0; j < 4; ++j) {
-    if (relu && fma(centred[j], norms.scale[j], norms.shift[j]) <= 0.0f) grads[j] = 0.0f;
-  }
-  return grads;
-}
-
-// A thread of edge_max_sums takes this many vectors of a row, so that one search for winners serves them all.
-constant constexpr uint kSumFours = 2;
+// A threadgroup of edge_max_sums takes kSumOutputs outputs and kSumLanes × kSumFours vectors of columns. It keeps the
+// winners and the targets of kSumWords words of rows in threadgroup memory, so that only a winner's values are far away.
+constant constexpr uint kSumOutputs = 32, kSumLanes = 8, kSumFours = 2, kSumWords = 32;
 
 // For each strip of rows, output and column, sums the winners' gradient where the ReLU lets the column pass, and that
 // gradient times x - mean. `strip_sums` has the shape (strips, 2, outputs, columns). The gradients of all the layer's
-// parameters follow from their totals.
+// parameters follow from their totals. `rows` and `strip_rows` are multiples of 32 kSumWords.
 kernel void edge_max_sums(device const float4* x, device const int* segments, device const float4* coefficients,
                           device const uint* wins_by_output, device const float* grad_per_winner,
                           device float4* strip_sums, constant long& relu, constant long& rows, constant long& columns,
-                          constant long& outputs, constant long& strip_rows, uint id [[thread_position_in_grid]]) {
-  const uint fours = uint(columns) / 4, lanes = (fours + kSumFours - 1) / kSumFours, width = uint(outputs);
-  const uint lane = id % lanes, output = id / lanes % width, strip = id / lanes / width;
-  const uint first = strip * uint(strip_rows) / 32, stop = min(first + uint(strip_rows) / 32, uint(rows) / 32);
-  if (first >= stop) return;
+                          constant long& outputs, constant long& strip_rows,
+                          uint group [[threadgroup_position_in_grid]], uint index [[thread_index_in_threadgroup]]) {
+  threadgroup uint wins[kSumWords * kSumOutputs];
+  threadgroup uint targets[kSumWords * 32];
+  const uint fours = uint(columns) / 4, width = uint(outputs), down = (width + kSumOutputs - 1) / kSumOutputs;
+  const uint across = (fours + kSumLanes * kSumFours - 1) / (kSumLanes * kSumFours), strip = group / down / across;
+  const uint first_output = group % down * kSumOutputs, slot = index / kSumLanes, output = first_output + slot;
+  const uint first_four = group / down % across * kSumLanes * kSumFours + index % kSumLanes;
   // A vector beyond the last repeats the last, and is not stored.
   uint four[kSumFours];
   Norms norms[kSumFours];
   float4 sums[kSumFours], products[kSumFours];
   for (uint i = 0; i < kSumFours; ++i) {
-    four[i] = min(lane + i * lanes, fours - 1);
-    norms[i] = read_norms(coefficients, four[i], fours);
+    four[i] = min(first_four + i * kSumLanes, fours - 1);
+    norms[i] = read_norms(coefficients, four[i], fours, relu != 0);
     sums[i] = products[i] = float4(0.0f);
   }
-  // Each round takes the thread's next winner, in whichever word, so that the threads of a SIMD group all have work.
-  uint next = first, bits = 0, upcoming = wins_by_output[first * width + output];
-  while (bits || next < stop) {
-    while (!bits && next < stop) {
-      bits = upcoming;
-      upcoming = wins_by_output[min(++next, stop - 1) * width + output];
+  const uint stop = min((strip + 1) * uint(strip_rows), uint(rows));
+  for (uint first = strip * uint(strip_rows); first < stop; first += 32 * kSumWords) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint i = index; i < 32 * kSumWords; i += kSumOutputs * kSumLanes) {
+      const uint own = first_output + i % kSumOutputs;
+      wins[i] = own < width ? wins_by_output[(first / 32 + i / kSumOutputs) * width + own] : 0u;
+      targets[i] = uint(segments[first + i]);
     }
-    if (!bits) break;
-    const uint row = 32 * (next - 1) + ctz(bits);
-    bits &= bits - 1;
-    const float grad = grad_per_winner[uint(segments[row]) * width + output];
-    for (uint i = 0; i < kSumFours; ++i) {
-      const float4 centred = float4(x[row * fours + four[i]]) - norms[i].mean;
-      for (uint j = 0; j < 4; ++j) {
-        if (!(relu && fma(centred[j], norms[i].scale[j], norms[i].shift[j]) <= 0.0f)) {
-          sums[i][j] += grad;
-          products[i][j] += grad * centred[j];
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    // Each round takes the thread's next winner, in whichever word, so that the threads of a SIMD group all have work.
+    for (uint next = 0, bits = 0; bits || next < kSumWords; bits &= bits - 1) {
+      while (!bits && next < kSumWords) bits = wins[next++ * kSumOutputs + slot];
+      if (!bits) break;
+      const uint row = 32 * (next - 1) + ctz(bits);
+      const float grad = grad_per_winner[targets[row] * width + output];
+      for (uint i = 0; i < kSumFours; ++i) {
+        const float4 centred = float4(x[(first + row) * fours + four[i]]) - norms[i].mean;
+        for (uint j = 0; j < 4; ++j) {
+          if (passes(norms[i], centred, j)) {
+            sums[i][j] += grad;
+            products[i][j] += grad * centred[j];
+          }
         }
       }
     }
   }
   for (uint i = 0; i < kSumFours; ++i) {
-    if (lane + i * lanes < fours) {
+    if (output < width && first_four + i * kSumLanes < fours) {
       strip_sums[(2 * strip * width + output) * fours + four[i]] = sums[i];
       strip_sums[((2 * strip + 1) * width + output) * fours + four[i]] = products[i];
     }
@@ -195,7 +188,7 @@ kernel void edge_max_backward(device const float4* x, device const int* segments
                               constant long& strip_rows, uint id [[thread_position_in_grid]]) {
   const uint fours = uint(columns) / 4, four = id % fours, blocks = (uint(outputs) + 127) / 128;
   const uint first = id / fours * uint(strip_rows), stop = min(first + uint(strip_rows), uint(rows));
-  const Norms norms = read_norms(coefficients, four, fours);
+  const Norms norms = read_norms(coefficients, four, fours, relu != 0);
   const float row_share = use_batch_stats ? 1.0f / (float(num_listed) - num_replaced[0]) : 0.0f;
   const float4 offset = float4(sums[four]) * row_share;
   const float4 slope = float4(sums[fours + four]) * row_share * norms.inverse_std;
@@ -214,7 +207,7 @@ kernel void edge_max_backward(device const float4* x, device const int* segments
       }
     }
     const float4 centred = values - norms.mean;
-    grads = norms.scale * (through_relu(grads, centred, norms, relu != 0) - offset - centred * slope);
+    grads = norms.scale * (through_relu(norms, centred, grads) - offset - centred * slope);
     grad_x[row * fours + four] = segment >= 0 ? grads : float4(0.0f);
   }
 }

@@ -27,10 +27,10 @@ from .rows import as_vectors
 from .segment_max import GATE as SEGMENT_MAX_GATE
 from .segment_max import extremes_of_keys, plain_maxima_and_gradient, segment_max
 
-_LIBRARY = Library.from_files("bits.metal", "points/edge_max.metal")
+_LIBRARY = Library.from_files("bits.metal", "points/edge_norms.metal", "points/edge_max.metal")
 # These follow edge_max.metal.
-_WORD_BITS, _KEY_ROWS, _COLUMNS_PER_SUM = 32, 64, 8
-# The rows that one thread takes in the sums, and in the gradient of the input.
+_WORD_BITS, _KEY_ROWS, _SUM_OUTPUTS, _SUM_COLUMNS, _SUM_THREADS = 32, 64, 32, 64, 256
+# The rows that a thread takes in the sums, and in the gradient of the input.
 _SUM_STRIP_ROWS, _GRADIENT_STRIP_ROWS = 4096, 8
 # A product that follows a winner costs several of those in a dense matrix product, so most must be skipped to gain.
 _MIN_EDGES_PER_TARGET = 16
@@ -80,13 +80,14 @@ def _sparse_backward(
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of ``x``, of the norm's bias and weight, and of the linear map's weight and bias."""
     (rows, columns), outputs = x.shape, len(weight)
-    lanes, strips = math.ceil(columns / _COLUMNS_PER_SUM), math.ceil(rows / _SUM_STRIP_ROWS)
+    strips = math.ceil(rows / _SUM_STRIP_ROWS)
+    groups = strips * math.ceil(outputs / _SUM_OUTPUTS) * math.ceil(columns / _SUM_COLUMNS)
     grad_per_winner = grad / winners.counts.clamp(min=1)
     inputs, sizes = (x, edges.segments, coefficients), (int(relu), rows, columns, outputs)
 
     strip_sums = x.new_empty(strips, 2, outputs, columns)
     arguments = *inputs, winners.by_output, grad_per_winner, strip_sums, *sizes, _SUM_STRIP_ROWS
-    _LIBRARY.launch("edge_max_sums", *arguments, threads=strips * outputs * lanes)
+    _LIBRARY.launch("edge_max_sums", *arguments, threads=groups * _SUM_THREADS, group=_SUM_THREADS)
     totals, (_, scale, shift, inverse_std) = strip_sums.sum(0), coefficients
     # Where the ReLU lets it pass, an activation is scale × (x − mean) + shift.
     grad_weight = torch.addcmul(totals[0] * shift, totals[1], scale)

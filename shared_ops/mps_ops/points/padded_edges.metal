@@ -1,4 +1,6 @@
-// An edge list padded to a fixed length, and BatchNorm with ReLU over its real rows. It follows rows.metal.
+// An edge list padded to a fixed length, and BatchNorm with ReLU over its real rows. It follows rows.metal and
+// edge_norms.metal. The kernels over rows take four neighbouring columns as one vector, and `fours` counts those.
+// The padding makes every strip a whole number of chunks.
 //
 // PaddedEdges and BatchNormState in padded_edges.py describe the arguments of the same names. The others are:
 //
@@ -28,7 +30,7 @@ kernel void pad_edges(device const long* edges, device int* source, device int* 
 }
 
 // Stores a thread's two sums in `strip_sums`.
-inline void store_sums(device float* strip_sums, uint id, Strip strip, float first, float second) {
+inline void store_sums(device float4* strip_sums, uint id, Strip strip, float4 first, float4 second) {
   const uint place = 2 * id - strip.column;  // id is strip_number * width + column
   strip_sums[place] = first;
   strip_sums[place + strip.width] = second;
@@ -36,18 +38,18 @@ inline void store_sums(device float* strip_sums, uint id, Strip strip, float fir
 
 // Sums x - pivot and its square over each strip's real rows. The pivot is the matrix's first row. It is near the mean,
 // which keeps the variance from being a small difference of large numbers.
-kernel void column_moments(device const float* x, device const int* segments, device float* strip_sums,
-                           constant long& rows, constant long& columns, constant long& strip_rows,
+kernel void column_moments(device const float4* x, device const int* segments, device float4* strip_sums,
+                           constant long& rows, constant long& fours, constant long& strip_rows,
                            uint id [[thread_position_in_grid]]) {
-  const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
+  const Strip strip = strip_of_thread(id, rows, fours, strip_rows);
   if (strip.first == strip.stop) return;
-  const float pivot = x[strip.column];
-  float sum = 0.0f, squares = 0.0f;
+  const float4 pivot = x[strip.column];
+  float4 sum = float4(0.0f), squares = float4(0.0f);
   for (uint row = strip.first; row < strip.stop; row += kChunk) {
-    const Chunk<float> value = load_chunk(x, strip, row);
+    const Vectors value = load_vectors(x, strip, row);
     const Chunk<int> segment = load_segments(segments, strip, row);
     for (uint i = 0; i < kChunk; ++i) {
-      const float centred = segment.at[i] >= 0 && row + i < strip.stop ? value.at[i] - pivot : 0.0f;
+      const float4 centred = segment.at[i] >= 0 ? value.at[i] - pivot : float4(0.0f);
       sum += centred;
       squares += centred * centred;
     }
@@ -82,82 +84,72 @@ kernel void norm_coefficients(
   coefficients[3 * width + column] = inverse_std;
 }
 
-// One column's coefficients.
-struct Norm { float mean, scale, shift, inverse_std; };
-
-inline Norm read_norm(device const float* coefficients, Strip strip) {
-  device const float* column = coefficients + strip.column;
-  return {column[0], column[strip.width], column[2 * strip.width], column[3 * strip.width]};
-}
-
-inline float normalise(Norm norm, float x) { return fma(x - norm.mean, norm.scale, norm.shift); }
-
-// Returns whether a normalised value reaches the output: it is not padding, and no ReLU stops it.
-// The comparison is negated so that NaN passes, as it does through torch's ReLU.
-inline bool passes(float y, int segment, long relu) { return segment >= 0 && !(relu && y <= 0.0f); }
-
 // Normalises x, applies the ReLU if there is one, and writes 0 in the padding rows.
-kernel void norm_relu(device const float* x, device const int* segments, device const float* coefficients,
-                      device float* out, constant long& relu, constant long& rows, constant long& columns,
+kernel void norm_relu(device const float4* x, device const int* segments, device const float4* coefficients,
+                      device float4* out, constant long& relu, constant long& rows, constant long& fours,
                       constant long& strip_rows, uint id [[thread_position_in_grid]]) {
-  const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
-  const Norm norm = read_norm(coefficients, strip);
+  const Strip strip = strip_of_thread(id, rows, fours, strip_rows);
+  const Norms norms = read_norms(coefficients, strip.column, strip.width, relu != 0);
   for (uint row = strip.first; row < strip.stop; row += kChunk) {
-    const Chunk<float> value = load_chunk(x, strip, row);
+    const Vectors value = load_vectors(x, strip, row);
     const Chunk<int> segment = load_segments(segments, strip, row);
     for (uint i = 0; i < kChunk; ++i) {
-      const float y = normalise(norm, value.at[i]);
-      if (row + i < strip.stop) {
-        out[(row + i) * strip.width + strip.column] = passes(y, segment.at[i], relu) ? y : 0.0f;
+      const float4 centred = value.at[i] - norms.mean;
+      float4 result;
+      for (uint j = 0; j < 4; ++j) {
+        result[j] = segment.at[i] >= 0 && passes(norms, centred, j) ? normalise(norms, centred, j) : 0.0f;
       }
+      out[(row + i) * strip.width + strip.column] = result;
     }
   }
 }
 
 // Sums over each strip the gradient that passes the ReLU, and that gradient times the standardised x. Their totals are
 // the gradients of the norm's bias and weight.
-kernel void norm_relu_sums(device const float* x, device const float* grad, device const int* segments,
-                           device const float* coefficients, device float* strip_sums, constant long& relu,
-                           constant long& rows, constant long& columns, constant long& strip_rows,
+kernel void norm_relu_sums(device const float4* x, device const float4* grad, device const int* segments,
+                           device const float4* coefficients, device float4* strip_sums, constant long& relu,
+                           constant long& rows, constant long& fours, constant long& strip_rows,
                            uint id [[thread_position_in_grid]]) {
-  const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
+  const Strip strip = strip_of_thread(id, rows, fours, strip_rows);
   if (strip.first == strip.stop) return;
-  const Norm norm = read_norm(coefficients, strip);
-  float sum = 0.0f, products = 0.0f;
+  const Norms norms = read_norms(coefficients, strip.column, strip.width, relu != 0);
+  float4 sum = float4(0.0f), products = float4(0.0f);
   for (uint row = strip.first; row < strip.stop; row += kChunk) {
-    const Chunk<float> value = load_chunk(x, strip, row), grad_out = load_chunk(grad, strip, row);
+    const Vectors value = load_vectors(x, strip, row), grad_out = load_vectors(grad, strip, row);
     const Chunk<int> segment = load_segments(segments, strip, row);
     for (uint i = 0; i < kChunk; ++i) {
-      if (row + i < strip.stop && passes(normalise(norm, value.at[i]), segment.at[i], relu)) {
-        sum += grad_out.at[i];
-        products += grad_out.at[i] * (value.at[i] - norm.mean);
+      const float4 centred = value.at[i] - norms.mean;
+      for (uint j = 0; j < 4; ++j) {
+        if (segment.at[i] >= 0 && passes(norms, centred, j)) {
+          sum[j] += grad_out.at[i][j];
+          products[j] += grad_out.at[i][j] * centred[j];
+        }
       }
     }
   }
-  store_sums(strip_sums, id, strip, sum, products * norm.inverse_std);
+  store_sums(strip_sums, id, strip, sum, products * norms.inverse_std);
 }
 
 // Writes the gradient of x into `grad_x`, which may be `grad` itself. `sums`, of shape (2, columns), has the totals of
 // norm_relu_sums.
-kernel void norm_relu_backward(device const float* x, device const float* grad, device const int* segments,
-                               device const float* coefficients, device const float* sums,
-                               device const float* num_replaced, device float* grad_x, constant long& num_listed,
+kernel void norm_relu_backward(device const float4* x, device const float4* grad, device const int* segments,
+                               device const float4* coefficients, device const float4* sums,
+                               device const float* num_replaced, device float4* grad_x, constant long& num_listed,
                                constant long& use_batch_stats, constant long& relu, constant long& rows,
-                               constant long& columns, constant long& strip_rows,
-                               uint id [[thread_position_in_grid]]) {
-  const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
-  const Norm norm = read_norm(coefficients, strip);
+                               constant long& fours, constant long& strip_rows, uint id [[thread_position_in_grid]]) {
+  const Strip strip = strip_of_thread(id, rows, fours, strip_rows);
+  const Norms norms = read_norms(coefficients, strip.column, strip.width, relu != 0);
   // With the batch's own statistics, each row also acts through the mean (`offset`) and the variance (`slope`).
   const float row_share = use_batch_stats ? 1.0f / (float(num_listed) - num_replaced[0]) : 0.0f;
-  const float offset = sums[strip.column] * row_share;
-  const float slope = sums[strip.width + strip.column] * row_share * norm.inverse_std;
+  const float4 offset = float4(sums[strip.column]) * row_share;
+  const float4 slope = float4(sums[strip.width + strip.column]) * row_share * norms.inverse_std;
   for (uint row = strip.first; row < strip.stop; row += kChunk) {
-    const Chunk<float> value = load_chunk(x, strip, row), grad_out = load_chunk(grad, strip, row);
+    const Vectors value = load_vectors(x, strip, row), grad_out = load_vectors(grad, strip, row);
     const Chunk<int> segment = load_segments(segments, strip, row);
     for (uint i = 0; i < kChunk; ++i) {
-      const float passed = passes(normalise(norm, value.at[i]), segment.at[i], relu) ? grad_out.at[i] : 0.0f;
-      const float result = norm.scale * (passed - offset - (value.at[i] - norm.mean) * slope);
-      if (row + i < strip.stop) grad_x[(row + i) * strip.width + strip.column] = segment.at[i] >= 0 ? result : 0.0f;
+      const float4 centred = value.at[i] - norms.mean;
+      const float4 result = norms.scale * (through_relu(norms, centred, grad_out.at[i]) - offset - centred * slope);
+      grad_x[(row + i) * strip.width + strip.column] = segment.at[i] >= 0 ? result : float4(0.0f);
     }
   }
 }

@@ -15,9 +15,9 @@ from torch import Tensor
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
 from ..special import matmul
-from .rows import count_strips, launch_strips
+from .rows import as_vectors, count_strips, launch_strips
 
-_LIBRARY = Library.from_files("points/rows.metal", "points/padded_edges.metal")
+_LIBRARY = Library.from_files("points/rows.metal", "points/edge_norms.metal", "points/padded_edges.metal")
 # The rows in one piece of a weight gradient, far below the length at which M1 and M2 multiply wrongly.
 # Every padded length is a multiple of it.
 _PIECE_ROWS = 1024
@@ -65,6 +65,10 @@ class PaddedEdges(NamedTuple):
     def num_real(self, dtype: torch.dtype) -> Tensor:
         """Return the number of edges that are not padding, as a scalar on the device."""
         return self.num_listed - self.num_replaced.to(dtype)
+
+    def has_kernels_for(self, x: Tensor) -> bool:
+        """Return whether a norm of ``x`` uses the kernels, which take its columns four at a time."""
+        return self.kernel and x.shape[1] % 4 == 0
 
     def is_padding(self) -> Tensor:
         """Return a mask of the padding rows, of shape (length, 1)."""
@@ -146,6 +150,9 @@ def pad_plain(edge_index: Tensor, self_loops: int, num_sources: int, num_targets
     )
 
 
+_launch_rows = functools.partial(launch_strips, _LIBRARY, columns_per_thread=4)
+
+
 def _empty_strip_sums(x: Tensor) -> Tensor:
     """Return room for two sums for each strip and column of ``x``."""
     return x.new_empty(count_strips(x, _SUM_STRIP_ROWS), 2, x.shape[1])
@@ -155,7 +162,7 @@ def _coefficients_with_kernels(x: Tensor, norm: BatchNormState, edges: PaddedEdg
     moments = x  # a placeholder, which the kernel does not read
     if norm.use_batch_stats:
         strip_sums = _empty_strip_sums(x)
-        launch_strips(_LIBRARY, "column_moments", x, edges.segments, strip_sums, strip_rows=_SUM_STRIP_ROWS)
+        _launch_rows("column_moments", x, edges.segments, strip_sums, strip_rows=_SUM_STRIP_ROWS)
         moments = strip_sums.sum(0)
     channels = x.shape[1]
     coefficients = x.new_empty(4, channels)
@@ -171,7 +178,7 @@ def norm_coefficients(x: Tensor, norm: BatchNormState, edges: PaddedEdges) -> Te
 
     The normalised value is ``(x - mean) * scale + shift``.
     """
-    if edges.kernel:
+    if edges.has_kernels_for(x):
         return _coefficients_with_kernels(x, norm, edges)
     mean, variance, rows = norm.running_mean, norm.running_var, edges.num_real(x.dtype)
     if norm.use_batch_stats:
@@ -196,9 +203,9 @@ def _is_zeroed(normalised: Tensor, edges: PaddedEdges, relu: bool) -> Tensor:
 
 def norm_relu(x: Tensor, coefficients: Tensor, edges: PaddedEdges, relu: bool) -> Tensor:
     """Normalise ``x``, apply the ReLU if there is one, and set the padding rows to 0."""
-    if edges.kernel:
+    if edges.has_kernels_for(x):
         out = x.new_empty(x.shape)
-        launch_strips(_LIBRARY, "norm_relu", x, edges.segments, coefficients, out, int(relu))
+        _launch_rows("norm_relu", x, edges.segments, coefficients, out, int(relu))
         return out
     mean, scale, shift, _ = coefficients
     normalised = torch.addcmul(shift, x - mean, scale)
@@ -209,13 +216,13 @@ def norm_relu_backward(
     x: Tensor, grad: Tensor, coefficients: Tensor, edges: PaddedEdges, use_batch_stats: bool, relu: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of ``x``, of the norm's bias and of its weight. The first overwrites ``grad``."""
-    if edges.kernel:
+    if edges.has_kernels_for(x):
         inputs = x, grad, edges.segments, coefficients
         strip_sums = _empty_strip_sums(x)
-        launch_strips(_LIBRARY, "norm_relu_sums", *inputs, strip_sums, int(relu), strip_rows=_SUM_STRIP_ROWS)
+        _launch_rows("norm_relu_sums", *inputs, strip_sums, int(relu), strip_rows=_SUM_STRIP_ROWS)
         sums = strip_sums.sum(0)
         scalars = edges.num_listed, int(use_batch_stats), int(relu)
-        launch_strips(_LIBRARY, "norm_relu_backward", *inputs, sums, edges.num_replaced, grad, *scalars)
+        _launch_rows("norm_relu_backward", *inputs, sums, edges.num_replaced, grad, *scalars)
         grad_bias, grad_weight = sums.unbind()
         return grad, grad_bias, grad_weight
     mean, scale, shift, inverse_std = coefficients
@@ -233,7 +240,7 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     pad = _pad_with_kernel if kernel else pad_plain
     edges = pad(torch.randint(20, (2, 900), generator=generator).to(device), 20, 30, 20)
-    shapes = (_PIECE_ROWS, 3), (_PIECE_ROWS, 3), (4, 3)
+    shapes = (_PIECE_ROWS, 8), (_PIECE_ROWS, 8), (4, 8)
     x, grad, state = (torch.randn(shape, generator=generator, dtype=torch.float32).to(device) for shape in shapes)
     weight, bias, running_mean, running_var = state
     num_batches = torch.full((), 3, dtype=torch.int64, device=device)
@@ -371,4 +378,4 @@ def edge_layer(
     if norm is None and relu:
         norm = BatchNormState.with_defaults(x)
     norm_bias, norm_weight = (None, None) if norm is None else (norm.bias, norm.weight)
-    return _EdgeLayer.apply(x.contiguous(), norm_bias, norm_weight, weight, bias, edges, norm, relu)
+    return _EdgeLayer.apply(as_vectors(x.contiguous()), norm_bias, norm_weight, weight, bias, edges, norm, relu)

@@ -32,3 +32,12 @@ template <class T> inline Chunk<T> load_chunk(device const T* matrix, Strip stri
 inline Chunk<int> load_segments(device const int* segments, Strip strip, uint row) {
   return load_chunk(segments, {0, strip.first, strip.stop, 1}, row);
 }
+
+// The same chunk of a matrix whose columns are taken four at a time.
+struct Vectors { float4 at[kChunk]; };
+
+inline Vectors load_vectors(device const float4* matrix, Strip strip, uint row) {
+  Vectors values;
+  for (uint i = 0; i < kChunk; ++i) values.at[i] = matrix[min(row + i, strip.stop - 1) * strip.width + strip.column];
+  return values;
+}

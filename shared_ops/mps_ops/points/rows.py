@@ -12,9 +12,19 @@ def count_strips(matrix: Tensor, strip_rows: int) -> int:
     return math.ceil(matrix.shape[0] / strip_rows)
 
 
-def launch_strips(library: Library, name: str, matrix: Tensor, *arguments: Tensor | int, strip_rows: int = 16) -> None:
-    """Launch a kernel that takes ``matrix``, then ``arguments``, and then ``rows``, ``columns`` and ``strip_rows``."""
-    rows, columns = matrix.shape
+def launch_strips(
+    library: Library,
+    name: str,
+    matrix: Tensor,
+    *arguments: Tensor | int,
+    strip_rows: int = 16,
+    columns_per_thread: int = 1,
+) -> None:
+    """Launch a kernel that takes ``matrix``, then ``arguments``, and then ``rows``, ``columns`` and ``strip_rows``.
+
+    If a thread takes several columns, the kernel's ``columns`` is the number of threads that share a row.
+    """
+    rows, columns = matrix.shape[0], matrix.shape[1] // columns_per_thread
     threads = count_strips(matrix, strip_rows) * columns
     library.launch(name, matrix, *arguments, rows, columns, strip_rows, threads=threads)
 

@@ -67,10 +67,10 @@ def test_launches_of_a_step(simulate, mps):
         model.zero_grad()
         with mps_sim.count() as counts:
             model(images, labels)["total_loss"].backward()
-    assert (counts["kernel"]["norm_backward"], counts["kernel"]["depthwise_backward"]) == (BLOCKS, DEPTHWISE_BLOCKS)
+    assert counts["kernel"]["channel_layers_backward"] == BLOCKS
     # Of the blocks' convolutions, only the stem's is neither depthwise nor pointwise.
     assert counts["kernel"]["pointwise_weight_gradient"] == BLOCKS - DEPTHWISE_BLOCKS - 1
-    assert counts["launch"].total() <= 1000
+    assert counts["launch"].total() <= 625
 
 
 class Doubling(BaseConv):

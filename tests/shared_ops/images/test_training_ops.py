@@ -183,7 +183,8 @@ def test_any_other_norm_runs_itself(mps, options):
     ids=str,
 )
 def test_any_other_convolution_runs_itself(mps, options):
-    assert block_error(torch.randn(2, 4, 7, 8), depthwise(4, **options), mps) < TOLERANCE
+    """The norm is in eval mode, since in training the true gradient of a bias before it is zero."""
+    assert block_error(torch.randn(2, 4, 7, 8), depthwise(4, **options), mps, training=False) < TOLERANCE
 
 
 @pytest.mark.parametrize("options", [{"bias": True}, {"stride": 2}, {"padding": 1}, {"groups": 2}], ids=str)
@@ -200,14 +201,14 @@ def test_bad_input_gets_torchs_error(mps):
         conv_block(torch.ones(1, 3, 2, 2, device=mps), depthwise(3, 2).to(mps), norm(3).to(mps), "silu")
 
 
-@pytest.mark.parametrize(("conv", "kernels"), [(depthwise(3), 6), (pointwise(3, 3), 7)])
+@pytest.mark.parametrize(("conv", "kernels"), [(depthwise(3), 2), (pointwise(3, 3), 5)])
 def test_launches(simulate, mps, conv, kernels):
     x, conv, layer = torch.randn(2, 3, 5, 6, device=mps, requires_grad=True), conv.to(mps), norm(3).to(mps)
     grad, leaves = torch.ones_like(x), [x, *conv.parameters(), *layer.parameters()]
     for _ in range(2):
         with mps_sim.count() as counts:
             torch.autograd.grad(conv_block(x, conv, layer, "silu"), leaves, grad)
-    assert (counts["kernel"].total(), counts["launch"].total(), counts["sync"].total()) == (kernels, kernels + 1, 0)
+    assert (counts["kernel"].total(), counts["launch"].total(), counts["sync"].total()) == (kernels, kernels, 0)
 
 
 def test_the_autotuner_finds_both_implementations_right_and_leaves_the_layer_alone(mps, fix):
