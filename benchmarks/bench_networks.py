@@ -158,22 +158,29 @@ class _CountSecondStep(Callback):
         self._stack.close()
 
 
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """Return a folder that lasts until the script ends, because a CAREamist logs each of its predictions."""
+    return tempfile.TemporaryDirectory()
+
+
 def _train(run: Run, side: str, steps: int, *callbacks: Callback, **options: Any) -> tuple[Any, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        kind = CAREamistMPS if side == PORT else CAREamist
-        return bench_careamics.train(run, kind, folder, steps, callbacks, **options)
+    kind = CAREamistMPS if side == PORT else CAREamist
+    return bench_careamics.train(run, kind, _scratch().name, steps, callbacks, **options)
 
 
 def n2v_step(masking: str, run: Run, side: str) -> Side:
     """A step's time includes loading, masking and logging. It is the median, which the first steps do not move."""
-    train = functools.partial(_train, run, side, **bench_careamics.MASKINGS[masking])
+
+    def train(steps: int, callback: Callback) -> float:
+        return _train(run, side, steps, callback, **bench_careamics.MASKINGS[masking])[1]
 
     def count() -> int:
         train(2, probe := _CountSecondStep())
         return probe.counter.total
 
     train(2, _Compile(run, side))
-    return Side(lambda: train(12, _Compile(run, side))[1], count)
+    return Side(lambda: train(12, _Compile(run, side)), count)
 
 
 def flywing(run: Run, side: str) -> Side:

@@ -33,18 +33,16 @@ def _chains_its_layers(cls: Any) -> bool:
         return False
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    """Return whether a call of the layer runs nothing but the ``forward`` of its class."""
-    return not has_hooks(layer) and "forward" not in vars(layer)
-
-
 def _is_block(module: nn.Module) -> bool:
-    if tuple(module._modules) != _LAYER_NAMES or "forward" in vars(module):
+    """Return whether a call of the module runs nothing but the usual three layers' own ``forward``."""
+    if tuple(module._modules) != _LAYER_NAMES:
         return False
     conv, norm, activation = layers = tuple[Any, ...](module._modules.values())
     has_usual_layers = type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and activation_name(activation)
+    if not has_usual_layers or has_hooks(*layers):
+        return False
     cls: type = type(module)
-    return bool(has_usual_layers) and all(map(_is_plain, layers)) and _chains_its_layers(cls)
+    return all("forward" not in vars(each) for each in (module, *layers)) and _chains_its_layers(cls)
 
 
 def _blocks_in(model: nn.Module) -> list[nn.Module]:
@@ -72,23 +70,29 @@ def _may_be_recomputed() -> bool:
         return True
 
 
-def _forward(block: Any, x: Tensor) -> Tensor:
+def _only_sets_a_device() -> bool:
+    return all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+def _forward(block: Any, choices: dict[Any, bool], x: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or _may_be_recomputed():
         return type(block).forward(block, x)
     conv, norm, activation = block._modules.values()
+    arguments = x, conv, norm, str(activation_name(activation)), choices
+    if not torch._C._is_torch_function_mode_enabled() or not _only_sets_a_device():
+        return conv_block(*arguments)
     # The head sets a default device. A block needs none, and it would make each use of a tensor much slower.
-    modes = _get_current_function_mode_stack()
-    has_only_devices = modes and all(isinstance(mode, DeviceContext) for mode in modes)
-    with torch._C.DisableTorchFunction() if has_only_devices else contextlib.nullcontext():
-        return conv_block(x, conv, norm, str(activation_name(activation)))
+    with torch._C.DisableTorchFunction():
+        return conv_block(*arguments)
 
 
 @contextlib.contextmanager
 def fused_blocks(model: nn.Module) -> Iterator[None]:
     """Give our ``forward`` to each block of a model whose layers are the usual ones, and have no hooks."""
     blocks = [] if has_global_hooks() else _blocks_in(model)
+    choices: dict[Any, bool] = {}
     for block in blocks:
-        vars(block)["forward"] = functools.partial(_forward, block)
+        vars(block)["forward"] = functools.partial(_forward, block, choices)
     try:
         yield
     finally:

@@ -81,9 +81,9 @@ kernel void channel_layers_forward(
 // strips' sums for the filter, and 8 adds those up. The samples of `grad` lie `grad_step` apart.
 kernel void channel_layers_backward(
     device const float* x, device const float* taps, device const float* sums, device const float* weight,
-    device const float* shift, device float* notes, device const float* grad, constant long& grad_step,
-    device float* grad_x, device float* grad_taps, device float* grad_sums, device float* grad_weight,
-    device float* grad_shift, constant long& from_batch, constant long& activation, constant long& phases,
+    device const float* shift, device float* notes, device const float* grad, device float* grad_x,
+    device float* grad_taps, device float* grad_sums, device float* grad_weight, device float* grad_shift,
+    constant long& grad_step, constant long& from_batch, constant long& activation, constant long& phases,
     constant long& samples, constant long& channels, constant long& height, constant long& width, constant long& stride,
     constant long& strip_pixels, constant long& notes_per_channel, constant long& groups_per_channel,
     uint group [[threadgroup_position_in_grid]], uint thread_index [[thread_index_in_threadgroup]]) {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..runtime import KernelGate, Library
+from ..runtime import Library, RepeatedLaunch
 from .epilogue import ACTIVATION_NUMBERS, ACTIVATIONS
 from .kernels import as_buffer, probe_tensors
 
@@ -49,45 +49,59 @@ class Norm(NamedTuple):
         return Norm(self.mean.clone(), self.variance.clone(), self.batches_seen.clone(), *self[3:])
 
 
-def read_norm(layer: nn.BatchNorm2d, channels: int, activation: str) -> tuple[Tensor, Tensor, Norm] | None:
-    """Return a layer's weight, its bias and the rest of its state, or None if the kernels do not cover its settings."""
+def suits_kernels(tensor: Tensor | None, shape: tuple[int, ...], device: torch.device) -> bool:
+    """Return whether a layer has this tensor, and in a form that a kernel can take as it is."""
+    if tensor is None or tensor.dtype is not torch.float32:
+        return False
+    return tensor.shape == shape and tensor.device == device and tensor.is_contiguous()
+
+
+def read_norm(
+    layer: nn.BatchNorm2d, channels: int, activation: str, device: torch.device
+) -> tuple[Tensor, Tensor, Norm] | None:
+    """Return a layer's weight, its bias and the rest of its state, or None if the kernels do not cover the layer."""
     # This skips getattr, which is slow on a module.
     learned, running = layer._parameters, layer._buffers
     tensors: Any = learned.get("weight"), learned.get("bias"), running.get("running_mean"), running.get("running_var")
-    if layer.momentum is None or not layer.track_running_stats:
+    seen = running.get("num_batches_tracked")
+    if layer.momentum is None or not layer.track_running_stats or seen is None:
         return None
     for tensor in tensors:
-        if tensor is None or tensor.shape != (channels,) or tensor.dtype is not torch.float32:
+        if not suits_kernels(tensor, (channels,), device):
             return None
-    weight, bias, mean, variance, seen = *tensors, running["num_batches_tracked"]
+    if seen.dtype is not torch.int64 or seen.device != device:
+        return None
+    weight, bias, mean, variance = tensors
     return weight, bias, Norm(mean, variance, seen, layer.momentum, layer.eps, layer.training, activation)
 
 
-class _Layout(NamedTuple):
-    """How the kernels share out a batch: the result's shape, their last arguments, and the phases of each launch."""
+class _Plan(NamedTuple):
+    """How the kernels share out a batch: the result's shape, the length of the notes, and the launches of one pass."""
 
     out_shape: tuple[int, ...]
     notes: int
-    sizes: tuple[int, ...]
-    threads: int
-    forward_phases: tuple[int, ...]
-    backward_phases: tuple[int, ...]
+    launches: list[RepeatedLaunch]
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout(shape: tuple[int, ...], stride: int) -> _Layout:
-    """Cut a batch of this shape, which is not empty, into strips of nearly equal length."""
+@functools.lru_cache(maxsize=4096)
+def _plan(is_forward: bool, shape: tuple[int, ...], stride: int, *settings: float) -> _Plan:
+    """Cut a batch that is not empty into strips of nearly equal length. ``settings`` are the kernel's first numbers."""
     samples, channels, height, width = shape
     sides = [-(-side // (stride or 1)) for side in (height, width)]
     area = sides[0] * sides[1]
     in_plane = min(-(-area // _USUAL_STRIP_PIXELS), max(1, _MAX_STRIPS_PER_CHANNEL // samples))
     strip_pixels = -(-area // (in_plane * _LANES)) * _LANES
     strips = samples * -(-area // strip_pixels)
-    is_small = samples * height * width <= _MAX_VALUES_PER_GROUP
-    groups, notes = 1 if is_small else -(-strips // _SIMD_GROUPS), 2 + strips * (_TAPS if stride else 2)
-    phases = ((3,), (15,)) if groups == 1 else ((1, 2), (1, 2, 4, 8) if stride else (1, 2))
+    groups = 1 if samples * height * width <= _MAX_VALUES_PER_GROUP else -(-strips // _SIMD_GROUPS)
+    notes = 2 + strips * (_TAPS if stride else 2)
+    phases = [1, 2, 4, 8] if stride and not is_forward else [1, 2]
+    name = "channel_layers_forward" if is_forward else "channel_layers_backward"
     sizes, threads = (*shape, stride, strip_pixels, notes, groups), channels * groups * _SIMD_GROUPS * _LANES
-    return _Layout((samples, channels, *sides), channels * notes, sizes, threads, *phases)
+    launches = [
+        RepeatedLaunch(_LIBRARY, name, *settings, together, *sizes, threads=threads)
+        for together in ([sum(phases)] if groups == 1 else phases)
+    ]
+    return _Plan((samples, channels, *sides), channels * notes, launches)
 
 
 def forward(x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> list[Tensor]:
@@ -101,13 +115,11 @@ def forward(x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, norm: 
         norm: The rest of its state.
         stride: The convolution's stride, 1 or 2, or 0 if there is none.
     """
-    layout = _layout(x.shape, stride)
-    sums = x.new_empty(layout.out_shape) if stride else x
-    out, notes = torch.empty_like(sums), x.new_empty(layout.notes)
-    arguments = x, x if taps is None else taps, sums, weight, bias, *norm[:3], notes, out, norm.momentum, norm.eps
-    settings = int(norm.from_batch), ACTIVATION_NUMBERS[norm.activation]
-    for phases in layout.forward_phases:
-        _LIBRARY.launch("channel_layers_forward", *arguments, *settings, phases, *layout.sizes, threads=layout.threads)
+    plan = _plan(True, x.shape, stride, norm.momentum, norm.eps, norm.from_batch, ACTIVATION_NUMBERS[norm.activation])
+    sums = x.new_empty(plan.out_shape) if stride else x
+    out, notes = torch.empty_like(sums), x.new_empty(plan.notes)
+    for launch in plan.launches:
+        launch(x, x if taps is None else taps, sums, weight, bias, *norm[:3], notes, out)
     return [out, sums, notes]
 
 
@@ -115,15 +127,14 @@ def backward(
     grad: Tensor, x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, *kept: Tensor, norm: Norm, stride: int
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     """Return the gradients of ``x``, ``taps``, ``weight`` and ``bias``. ``kept`` is the rest of ``forward``'s list."""
-    layout, (sums, notes) = _layout(x.shape, stride), kept
-    grad_sums, grad_weight, grad_bias = torch.empty_like(sums), torch.empty_like(weight), torch.empty_like(bias)
-    of_convolution = (grad_sums, grad_sums) if taps is None else (torch.empty_like(x), x.new_empty(taps.shape))
     # The gradient of a part of a concatenation is a slice of the channels, which the kernels read in place.
-    inputs = x, x if taps is None else taps, sums, weight, bias, notes, *as_buffer(grad)
-    settings = int(norm.from_batch), ACTIVATION_NUMBERS[norm.activation]
-    arguments = *inputs, *of_convolution, grad_sums, grad_weight, grad_bias, *settings
-    for phases in layout.backward_phases:
-        _LIBRARY.launch("channel_layers_backward", *arguments, phases, *layout.sizes, threads=layout.threads)
+    (sums, notes), (grad, grad_step) = kept, as_buffer(grad)
+    grad_sums, grad_weight, grad_bias = torch.empty_like(sums), torch.empty_like(weight), torch.empty_like(bias)
+    of_convolution = (grad_sums, grad_sums) if taps is None else (torch.empty_like(x), torch.empty_like(taps))
+    inputs = x, x if taps is None else taps, sums, weight, bias, notes, grad
+    plan = _plan(False, x.shape, stride, grad_step, norm.from_batch, ACTIVATION_NUMBERS[norm.activation])
+    for launch in plan.launches:
+        launch(*inputs, *of_convolution, grad_sums, grad_weight, grad_bias)
     return of_convolution[0], None if taps is None else of_convolution[1], grad_weight, grad_bias
 
 
@@ -139,7 +150,7 @@ def plain(x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, norm: No
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
+def probe(device: torch.device, kernel: bool) -> list[Tensor]:
     """Cover each activation and stride, both kinds of statistics, one launch and several, and a slice of channels."""
     draw, results = probe_tensors(torch.float32, device, kernel), []
     small = [(activation, activation != "relu", 0, (2, 3, 5, 9)) for activation in ACTIVATIONS]
@@ -147,7 +158,7 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     for activation, from_batch, stride, (samples, channels, *sides) in small + others:
         x = 4 * draw(samples, channels, *sides) + draw(samples, channels, 1, 1) + 1
         tensors = x, 4 * draw(channels, 1, 3, 3) if stride else None, 4 * draw(channels), draw(channels)
-        grad = (draw(samples, channels + 1, *_layout(x.shape, stride).out_shape[2:]) / 8)[:, 1:]
+        grad = (draw(samples, channels + 1, *(-(-side // (stride or 1)) for side in sides)) / 8)[:, 1:]
         norm = Norm.untrained(tensors[2], from_batch, activation)
         if kernel:
             out, *kept = forward(*tensors, norm, stride)
@@ -158,6 +169,3 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
             gradients = torch.autograd.grad(out := plain(*tensors, norm, stride), leaves, grad)
         results += [out.detach(), *gradients, *norm[:3]]
     return results
-
-
-GATE = KernelGate("batch_norm_activation", _probe, tolerance=2e-5)

@@ -168,7 +168,7 @@ def planned(make_plan: Callable[..., Plan], x: Tensor, *convs: Conv) -> Plan:
 def _make_plan(x: Tensor, conv: Conv) -> Plan:
     shape, (_, channels, window, _) = conv.output_shape(x.shape), conv.weight.shape
     options = conv.stride, conv.padding
-    if not (conv.groups == 1 and math.prod(shape) and has_kernel(GATES, x)):
+    if not (conv.groups == 1 and 0 not in shape and has_kernel(GATES, x)):
         return Plan(shape, "torch")
     is_short = math.prod(shape) * channels * window**2 <= MAX_PRODUCTS
     suits = {

@@ -5,21 +5,25 @@ launches takes much less of the host's time than torch's three.
 """
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._registration import differentiable_gradients, needs_plain_backward
-from ..runtime import Autotuner
+from ..runtime import Autotuner, KernelGate
 from . import channel_layers
 from . import pointwise_conv2d as pointwise
-from .channel_layers import MAX_ELEMENTS, Norm, read_norm
+from .channel_layers import MAX_ELEMENTS, Norm, read_norm, suits_kernels
 from .epilogue import ACTIVATIONS
 from .kernels import MAX_PRODUCTS
 
 # A plane takes at least a threadgroup's work, however few its pixels.
 _MIN_AREA = 256
+
+# Whether the kernels serve, for each kind of layer and shape of input.
+Choices = dict[Hashable, bool]
 
 
 def _plain(x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> Tensor:
@@ -55,6 +59,13 @@ class _Block(torch.autograd.Function):
         return *pointwise.backward(x, filters, grad), *of_norm, None, None
 
 
+def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
+    return channel_layers.probe(device, kernel) + pointwise.probe(device, kernel)
+
+
+GATE = KernelGate("conv_block", _probe, tolerance=2e-5)
+
+
 def _trial(function: Any, x: Tensor, filters: Any, weight: Tensor, bias: Tensor, from_batch: bool, stride: int) -> Any:
     return function(x, filters, weight, bias, Norm.untrained(weight, from_batch, "silu"), stride)
 
@@ -65,26 +76,35 @@ NORM_AUTOTUNER = Autotuner("batch_norm_activation", _TRIALS, tolerance=1e-4, sav
 BLOCK_AUTOTUNER = Autotuner("conv_block", _TRIALS, tolerance=1e-4, cuda_tolerance=5e-3, save_choices=True)
 
 
-def _with_kernels(x: Tensor, filters: Tensor | None, stride: int, layer: nn.BatchNorm2d, activation: str) -> Any:
-    """Return the result of ``_Block``, or None if the kernels do not cover the batch and the norm, or are slower."""
-    (samples, channels, height, width), device = x.shape, x.device
-    outputs = channels if filters is None else filters.shape[0]
+def _prefers_kernels(x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> bool:
+    """Return whether the kernels cover a batch of this shape, and are the faster for it."""
+    (samples, channels, height, width), outputs = x.shape, len(weight)
     is_covered = (
-        x.dtype is torch.float32
-        and min(samples, channels, height, width, outputs) > 0
+        min(*x.shape, outputs) > 0
         # A norm refuses a single value for each channel.
         and (samples > 1 or max(height, width) > (stride or 1))
         and samples * max(channels, outputs) * max(height * width, _MIN_AREA) <= MAX_ELEMENTS
-        and not torch.is_autocast_enabled(device.type)
-        and channel_layers.GATE.is_open(device)
+        and GATE.is_open(x.device)
     )
-    if not (is_covered and (state := read_norm(layer, outputs, activation)) and state[0].device == device):
-        return None
-    autotuner, (weight, bias, norm) = NORM_AUTOTUNER if filters is None else BLOCK_AUTOTUNER, state
+    if not is_covered:
+        return False
+    autotuner = NORM_AUTOTUNER if filters is None else BLOCK_AUTOTUNER
     options, growth, variant = (norm.from_batch, stride), outputs / channels, samples.bit_length()
-    if autotuner.pick(x, filters, weight, bias, options=options, growth=growth, variant=variant) != "kernel":
+    return autotuner.pick(x, filters, weight, bias, options=options, growth=growth, variant=variant) == "kernel"
+
+
+def _with_kernels(
+    x: Tensor, filters: Tensor | None, stride: int, layer: nn.BatchNorm2d, activation: str, choices: Choices
+) -> Tensor | None:
+    """Return the result of ``_Block``, or None if the kernels do not cover the batch and the norm, or are slower."""
+    shape, device = x.shape, x.device
+    outputs = shape[1] if filters is None else filters.shape[0]
+    state = read_norm(layer, outputs, activation, device)
+    if state is None or x.dtype is not torch.float32 or torch.is_autocast_enabled(device.type):
         return None
-    return _Block.apply(x.contiguous(), filters, weight, bias, norm, stride)
+    if (key := (shape, device, filters is None, outputs, stride)) not in choices:
+        choices[key] = _prefers_kernels(x, filters, *state, stride)
+    return _Block.apply(x.contiguous(), filters, *state, stride) if choices[key] else None
 
 
 def batch_norm_activation(x: Tensor, layer: nn.BatchNorm2d, activation: str) -> Tensor:
@@ -98,23 +118,26 @@ def batch_norm_activation(x: Tensor, layer: nn.BatchNorm2d, activation: str) -> 
         layer: The BatchNorm, in training or in eval mode.
         activation: The name of an activation, as for ``Epilogue``.
     """
-    out = _with_kernels(x, None, 0, layer, activation) if x.dim() == 4 else None
+    out = _with_kernels(x, None, 0, layer, activation, {}) if x.dim() == 4 else None
     return ACTIVATIONS[activation](layer(x)) if out is None else out
 
 
 def _stride_for_kernels(x: Tensor, conv: nn.Conv2d, filters: Tensor | None) -> int | None:
     """Return a depthwise layer's stride, 0 for a pointwise layer, or None if the kernels do not cover the layer."""
     is_usual = conv.padding_mode == "zeros" and conv.dilation == (1, 1) and conv._parameters.get("bias", x) is None
-    if not (is_usual and filters is not None and filters.dtype is torch.float32 and x.dim() == 4):
+    if not (is_usual and filters is not None and x.dim() == 4):
         return None
-    channels, outputs, settings = x.shape[1], filters.shape[0], (filters.shape, conv.groups, conv.padding)
-    if settings == ((outputs, channels, 1, 1), 1, (0, 0)) and conv.stride == (1, 1):
-        return 0 if x.numel() * outputs <= MAX_PRODUCTS and pointwise.GATE.is_open(x.device) else None
-    is_depthwise = settings == ((channels, 1, 3, 3), channels, (1, 1)) and conv.stride in ((1, 1), (2, 2))
-    return conv.stride[0] if is_depthwise else None
+    channels, outputs, settings = x.shape[1], filters.shape[0], (conv.groups, conv.padding, conv.stride)
+    if settings == (1, (0, 0), (1, 1)):
+        is_short = x.numel() * outputs <= MAX_PRODUCTS
+        return 0 if is_short and suits_kernels(filters, (outputs, channels, 1, 1), x.device) else None
+    is_depthwise = settings in ((channels, (1, 1), (1, 1)), (channels, (1, 1), (2, 2)))
+    return conv.stride[0] if is_depthwise and suits_kernels(filters, (channels, 1, 3, 3), x.device) else None
 
 
-def conv_block(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, activation: str) -> Tensor:
+def conv_block(
+    x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, activation: str, choices: Choices | None = None
+) -> Tensor:
     """Apply a convolution, a BatchNorm and an activation, with our kernels where they cover them and are faster.
 
     They cover a 1 × 1 layer, and a depthwise 3 × 3 layer with a padding of 1 and a stride of 1 or 2, without a bias and
@@ -125,7 +148,9 @@ def conv_block(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, activation: str
         conv: Any convolution.
         norm: The BatchNorm, in training or in eval mode.
         activation: The name of an activation, as for ``Epilogue``.
+        choices: A dictionary that the blocks of one forward pass share, so that alike ones are looked into only once.
     """
+    choices = {} if choices is None else choices
     stride = _stride_for_kernels(x, conv, filters := conv._parameters.get("weight"))
-    out = None if stride is None else _with_kernels(x, filters, stride, norm, activation)
+    out = None if stride is None else _with_kernels(x, filters, stride, norm, activation, choices)
     return batch_norm_activation(conv(x), norm, activation) if out is None else out

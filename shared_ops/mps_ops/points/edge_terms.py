@@ -50,8 +50,10 @@ def _backward(grad: Tensor, offsets: Tensor | None, edges: PaddedEdges, sources:
     strip_sums = grad.new_empty(count_strips(grad, _BACKWARD_STRIP_ROWS), dims + 1, columns)
     tensors = edges.source, edges.segments, grad if offsets is None else offsets, *ends, strip_sums
     flags = int(sources > 0), int(targets > 0), dims
-    arguments = grad, *tensors, *flags
-    launch_strips(_LIBRARY, "edge_terms_backward", *arguments, strip_rows=_BACKWARD_STRIP_ROWS, columns_per_thread=4)
+    arguments = *tensors, *flags
+    launch_strips(
+        _LIBRARY, "edge_terms_backward", grad, *arguments, strip_rows=_BACKWARD_STRIP_ROWS, columns_per_thread=4
+    )
     sums = strip_sums.sum(0)
     return [*ends, sums[:dims].T, sums[dims]]
 

@@ -10,7 +10,7 @@ from .autotuner import Autotuner
 from .cuda import CudaProgram
 from .device import commit, is_out_of_memory, largest_buffer_bytes, torch_has, with_commits
 from .first_use import KernelFallbackWarning, KernelGate, kernels_enabled
-from .launcher import Library
+from .launcher import Library, RepeatedLaunch
 from .recording import Recording
 from .source import (
     FLOAT_WITHOUT_SUFFIX,
@@ -36,6 +36,7 @@ __all__ = [
     "Library",
     "Parameter",
     "Recording",
+    "RepeatedLaunch",
     "Signature",
     "commit",
     "entry_call",

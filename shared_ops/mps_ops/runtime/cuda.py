@@ -111,15 +111,15 @@ class _Function:
         self.kernel, self.handle = kernel, handle
         self._layout = struct.Struct("=" + "".join(map(_struct_code, kernel.buffers)))
         self._tensor_positions = [i for i, parameter in enumerate(kernel.buffers) if not parameter.by_reference]
-        self._values = ctypes.create_string_buffer(self._layout.size)
-        start = ctypes.addressof(self._values)
+        self.values = ctypes.create_string_buffer(self._layout.size)
+        start = ctypes.addressof(self.values)
         self.pointers = (c_void_p * len(kernel.buffers))(*range(start, start + self._layout.size, 8))
 
     def set_arguments(self, arguments: Sequence[Any]) -> None:
         values = list(arguments)
         for position in self._tensor_positions:
             values[position] = values[position].data_ptr()
-        self._layout.pack_into(self._values, 0, *values)
+        self._layout.pack_into(self.values, 0, *values)
 
 
 class CudaProgram:
@@ -145,7 +145,7 @@ class CudaProgram:
         finally:
             _driver().cuCtxPopCurrent_v2(None)
 
-    def _queue(self, function: _Function, grid: Sequence[int], _kept_alive: object = None) -> None:
+    def _queue(self, function: _Function, grid: Sequence[int]) -> None:
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
         arguments = function.handle, *grid, 0, stream, function.pointers, None
         # The thread nearly always has the right context already. If not, the driver refuses and queues nothing.
@@ -161,8 +161,19 @@ class CudaProgram:
 
     def bind(
         self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
-    ) -> Callable[[], None]:
-        """Return a function that makes this launch each time that it is called. The tensors must keep their memory."""
-        function = _Function(self._functions[name].kernel, self._functions[name].handle)
-        function.set_arguments(arguments)
-        return functools.partial(self._queue, function, (*groups, *group), arguments)
+    ) -> Callable[..., None]:
+        """Return a function that launches a kernel. It takes the tensors, if any, that come before ``arguments``.
+
+        Tensors among ``arguments`` must keep their memory.
+        """
+        function, grid = _Function(self._functions[name].kernel, self._functions[name].handle), (*groups, *group)
+        missing = len(function.pointers) - len(arguments)
+        function.set_arguments([*[torch.empty(0, device="cpu")] * missing, *arguments])
+        addresses = struct.Struct(f"={missing}Q")
+
+        def launch(*tensors: torch.Tensor, _kept_alive: object = arguments) -> None:
+            with self._lock:
+                addresses.pack_into(function.values, 0, *map(torch.Tensor.data_ptr, tensors))
+                self._queue(function, grid)
+
+        return launch

@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -216,3 +216,35 @@ class Library:
         program.launch(name, values, groups, sizes)
         if recording := Recording.current():
             recording.add(program.bind(name, values, groups, sizes))
+
+
+class RepeatedLaunch:
+    """A launch with fixed numbers, which is called with its tensors. Those must be the kernel's first arguments.
+
+    It takes much less of the host's time than ``Library.launch``, because only its first call on each device checks the
+    tensors. In later calls they must have the same dtypes, be on one device, be contiguous and not be empty.
+
+    Args:
+        library: The kernel's library.
+        name: The kernel's name.
+        *scalars: The arguments after the tensors.
+        threads: As for ``Library.launch``, but not zero.
+        group: As for ``Library.launch``.
+    """
+
+    def __init__(self, library: Library, name: str, *scalars: float, threads: int, group: int = 256) -> None:
+        self._library, self._name, self._scalars, self._threads, self._group = library, name, scalars, threads, group
+        self._by_device: dict[torch.device, Callable[..., None]] = {}
+
+    def __call__(self, *tensors: torch.Tensor) -> None:
+        """Queue the kernel on these tensors."""
+        queue = self._by_device.get(tensors[0].device)
+        # A mode that watches the work, such as a recording, must see the usual launch.
+        if queue and not torch._C._len_torch_dispatch_stack():
+            return queue(*tensors)
+        library, name, arguments = self._library, self._name, (*tensors, *self._scalars)
+        library.launch(name, *arguments, threads=self._threads, group=self._group)
+        if not queue:
+            device, values = library._checkers[name].check(arguments)
+            grid = _grid(self._threads, self._group)
+            self._by_device[device] = library._programs[device].bind(name, values[len(tensors) :], *grid)

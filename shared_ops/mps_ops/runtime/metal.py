@@ -21,17 +21,21 @@ class MetalProgram:
             raise RuntimeError(f"{name} needs SIMD groups of 32, not {pipeline.thread_execution_width}.")
         return pipeline
 
-    def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
-        """Queue a kernel, with ``groups`` threadgroups of ``group`` threads along three axes."""
-        self.bind(name, arguments, groups, group)()
-
-    def bind(
-        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
-    ) -> Callable[[], None]:
-        """Return a function that makes this launch each time that it is called."""
+    def _with_grid(self, name: str, groups: Sequence[int], group: Sequence[int]) -> Callable[..., None]:
         pipeline = self._pipeline(name)
         if group[0] * group[1] * group[2] > pipeline.max_threads_per_threadgroup:
             limit = pipeline.max_threads_per_threadgroup
             raise RuntimeError(f"This GPU runs {name} in groups of at most {limit} threads, not {group}.")
         threads = [count * size for count, size in zip(groups, group, strict=True)]
-        return functools.partial(pipeline, *arguments, threads=threads, group_size=list(group))
+        return functools.partial(pipeline, threads=threads, group_size=list(group))
+
+    def launch(self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]) -> None:
+        """Queue a kernel, with ``groups`` threadgroups of ``group`` threads along three axes."""
+        self._with_grid(name, groups, group)(*arguments)
+
+    def bind(
+        self, name: str, arguments: Sequence[Any], groups: Sequence[int], group: Sequence[int]
+    ) -> Callable[..., None]:
+        """Return a function that launches a kernel. It takes the tensors, if any, that come before ``arguments``."""
+        queue = self._with_grid(name, groups, group)
+        return lambda *tensors: queue(*tensors, *arguments)

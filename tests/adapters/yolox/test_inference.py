@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,7 +21,8 @@ from yolox.utils import fuse_model
 import mps_sim
 from helpers import relative_error
 from mps_ports.yolox import Detector, detect, port
-from mps_ports.yolox._inference import prepared
+from mps_ports.yolox._inference import prepared, replay
+from mps_ports.yolox._inference.layers import Block
 from small_yolox import build
 
 # The largest error in these tests is 9e-6. Upstream's own in float32 is then 5e-6.
@@ -108,6 +111,8 @@ CHANGES = {
         {name: 0.99 * value if "weight" in name else value for name, value in model.head.state_dict().items()},
         assign=True,
     ),
+    "new memory": lambda model: setattr(first_conv(model).conv.weight, "data", 1.01 * first_conv(model).conv.weight),
+    "another layout": lambda model: setattr(first_conv(model).conv.weight, "data", first_conv(model).conv.weight.mT),
     "running statistics": train_one_step,
     "eps": lambda model: setattr(model.head.stems[0].bn, "eps", 0.1),
     "a shortcut": lambda model: setattr(model.backbone.backbone.dark2[1].m[0], "use_add", False),
@@ -122,8 +127,40 @@ def test_a_change_after_the_first_call_is_noticed(model, stock, images, fallback
     change(stock)
     assert error(model, stock, images) > 5 * TOLERANCE
     change(model)
-    assert error(model, stock, images) < TOLERANCE
+    # The later calls are recorded anew and replayed.
+    assert max(error(model, stock, images) for _ in range(3)) < TOLERANCE
     assert not fallbacks
+
+
+@pytest.mark.parametrize("implementation", ["kernel", "torch", "winograd"])
+def test_a_replay_takes_new_images_and_keeps_earlier_results(mps, fix, images, monkeypatch, implementation):
+    fix(conv2d=implementation)
+    stock = build(depthwise=False)
+    model = port(copy.deepcopy(stock)).to(mps)
+    with torch.inference_mode():
+        first, second = (model(images[:1].to(mps)) for _ in range(2))
+    monkeypatch.setattr(Block, "read", lambda block: pytest.fail("The call was not replayed."))
+    assert error(model, stock, images[1:]) < TOLERANCE
+    assert torch.equal(first, second)
+
+
+def test_a_large_call_keeps_none_of_its_tensors(simulate, stock, images, mps, monkeypatch):
+    monkeypatch.setattr(replay, "_MAX_BYTES", 50_000)
+    model = port(copy.deepcopy(stock)).to(mps)
+    model(images.to(mps))
+    gc.collect()
+    before = torch.mps.current_allocated_memory()
+    assert max(error(model, stock, images) for _ in range(2)) < TOLERANCE
+    assert torch.mps.current_allocated_memory() == before
+
+
+def test_threads_share_a_replayed_model(model, images, mps):
+    if sys.platform == "darwin":
+        pytest.skip("torch's mps device takes only one thread")
+    batches = [(images * share).to(mps) for share in (1, 0.5, 0.25, 0.75)]
+    expected = [model(batch) for batch in batches]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(torch.no_grad()(model.forward), batches), expected))
 
 
 def test_upstreams_own_folding(model, stock, images, fallbacks):

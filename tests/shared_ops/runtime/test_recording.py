@@ -1,0 +1,79 @@
+"""Recorded and repeated launches give what the usual ones would."""
+
+import pytest
+import torch
+
+import mps_sim
+from helpers import HEADER
+from mps_ops.runtime import KernelGate, Library, Recording, RepeatedLaunch
+
+LIBRARY = Library(
+    HEADER
+    + """
+    kernel void scale(device const float* x, device float* out, constant float& factor, constant long& count,
+                      uint id [[thread_position_in_grid]]) {
+      if (id < uint(count)) out[id] = factor * x[id];
+    }
+    """
+)
+
+
+def scaled(x, factor):
+    out = x.new_empty(x.shape)
+    LIBRARY.launch("scale", x, out, factor, x.numel(), threads=x.numel())
+    return out
+
+
+def work(x):
+    """It has two launches of one kernel, a copy inside the launcher, and operators of each kind."""
+    joined = torch.cat([scaled(x.T, 2), scaled(x, 3).T.sin()])
+    return joined.add_(1).exp()[1:]
+
+
+def test_a_replay_reads_the_new_values(mps):
+    x = torch.rand(3, 4, device=mps)
+    with Recording(2**20) as recording:
+        result = work(x)
+    for _ in range(2):
+        before = result.clone()
+        x.mul_(0.5)
+        recording.replay()
+        assert torch.equal(result, work(x))
+        assert not torch.equal(result, before)
+
+
+@pytest.mark.parametrize(("max_bytes", "function"), [(100, work), (2**20, lambda x: x.sum().item())])
+def test_a_recording_gives_up_but_its_work_is_done(mps, max_bytes, function):
+    x = torch.rand(3, 4, device=mps)
+    with Recording(max_bytes) as recording:
+        result = function(x)
+    torch.testing.assert_close(result, function(x))
+    with pytest.raises(RuntimeError, match="not complete"):
+        recording.replay()
+
+
+def test_a_first_use_check_stays_out_of_a_recording(simulate, mps, monkeypatch):
+    monkeypatch.setattr(KernelGate, "instances", {})
+    gate = KernelGate(
+        "demo", lambda device, kernel: [scaled(torch.ones(2, device=device), 1) if kernel else torch.ones(2)]
+    )
+    with Recording(2**20) as recording:
+        assert gate.is_open(mps)
+    with mps_sim.count() as counts:
+        recording.replay()
+    assert not counts["launch"]
+
+
+def test_a_repeated_launch_takes_new_tensors_and_can_be_recorded(mps):
+    launch = RepeatedLaunch(LIBRARY, "scale", 2, 5, threads=5)
+    with pytest.raises(TypeError, match=r"got a tensor of torch\.int32"):
+        launch(torch.ones(5, dtype=torch.int32, device=mps), torch.empty(5, device=mps))
+    for _ in range(3):
+        x, out = torch.rand(5, device=mps), torch.empty(5, device=mps)
+        launch(x, out)
+        assert torch.equal(out, 2 * x)
+    with Recording(2**20) as recording:
+        launch(x, out)
+    x.fill_(4)
+    recording.replay()
+    assert out.tolist() == [8] * 5
