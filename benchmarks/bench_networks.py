@@ -76,8 +76,10 @@ def bytes_moved(work: Work) -> int:
 
 
 def warmed_up(run: Run, work: Work) -> Side:
-    """Return a side that repeats some work, after a first call in which layers are compiled or tuned."""
-    work()
+    """Return a side that repeats some work, after the calls in which layers are compiled or tuned."""
+    # torch.compile starts again when it first meets another shape, such as another number of edges.
+    for _ in range(1 if run.tiny else 3):
+        work()
     timer = functools.partial(milliseconds, work, run.device, calls=1 if run.tiny else 20, rounds=1)
     return Side(timer, functools.partial(bytes_moved, work))
 

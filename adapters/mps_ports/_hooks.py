@@ -1,18 +1,21 @@
 """Find the hooks that a user has put on modules. A fast path that skips a module would not run them."""
 
-import operator
-
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
 _FORWARD_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _ALL_TABLES = (*_FORWARD_TABLES, "_backward_hooks", "_backward_pre_hooks")
-_READ_FORWARD, _READ_ALL = operator.attrgetter(*_FORWARD_TABLES), operator.attrgetter(*_ALL_TABLES)
 
 
 def has_hooks(*modules: nn.Module, backward: bool = True) -> bool:
     """Return whether any of these modules has a forward hook or, with ``backward``, a backward hook."""
-    return any(map(any, map(_READ_ALL if backward else _READ_FORWARD, modules)))
+    # A plain loop, because a training step asks this of every layer, and torch.compile must be able to trace it.
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks:
+            return True
+        if backward and (module._backward_hooks or module._backward_pre_hooks):
+            return True
+    return False
 
 
 def has_global_hooks(backward: bool = True) -> bool:
