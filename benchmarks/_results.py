@@ -14,7 +14,7 @@ class Row(NamedTuple):
     """One figure. Every field is text, as it is in the file.
 
     Attributes:
-        benchmark: The group of figures, which is usually one table, such as "careamics-training".
+        benchmark: The group of figures, which is usually one table, such as "networks".
         case: The work that was measured, in the words that a table shows.
         implementation: Whose code did the work: "port", "stock" or a peer's name.
         measure: What was measured, such as "time" or "memory".

@@ -1,6 +1,8 @@
 """The loss, a training step, postprocess and inference, beside stock's on the same GPU. Stock cannot run on mps.
 
 Usage: python benchmarks/bench_yolox.py [WEIGHTS COCO_FOLDER]
+
+Only the head is ported, as under the patch. bench_networks.py times the fused layers.
 It uses 16 images of the folder's val2017, with upstream's augmentation for training.
 Without the two, it uses an untrained Nano and generated pictures, with scores drawn for postprocess.
 """
@@ -135,7 +137,8 @@ def main() -> None:
         ported = side == "port"
         to_train, to_predict = (copy.deepcopy(stock).to(device) for _ in range(2))
         if ported:
-            to_train, to_predict = port(to_train), port(to_predict)
+            port(to_train.head)
+            port(to_predict.head)
         sides[side] = training(to_train, mosaics.to(device).float(), labels.to(device), ported)
         sides[side] |= inference(to_predict, torch.from_numpy(pixels).to(device).float(), ported, bool(paths))
     timer = functools.partial(milliseconds, device=device, calls=1 if run.tiny else 10, rounds=1 if run.tiny else 7)

@@ -18,20 +18,22 @@ BARS = {
         "Regression epoch": ("cell2location", "Regression, an epoch"),
         "Export": ("cell2location", "Export of 1,000 samples"),
     },
-    "CAREamics": {
-        "Prediction, with larger tiles and more memory": ("careamics-prediction", "35 × 692 × 520"),
-        "N2V training step": ("careamics-training", "N2V"),
-        "structN2V training step": ("careamics-training", "structN2V"),
+    "scVI": {
+        "scVI training": ("scvi", "10 epochs of 18,641 × 1,200"),
     },
-    "PointNet++": {
-        "Training step": ("pointnet-training", "A training step of the classification example"),
+    "CAREamics": {
+        "Prediction, with larger tiles and more memory": ("networks", "Flywing prediction, in 4 GB"),
+        "N2V training step": ("networks", "An N2V step"),
+    },
+    "PyG": {
+        "PointNet++ training step": ("networks", "A PointNet++ step"),
+        "DGCNN training step": ("dgcnn", "Classification, 32 × 1,024 points, k = 20"),
     },
     "YOLOX": {
-        "Loss": ("yolox", "Loss and its backward pass"),
-        "Postprocess of 16 images": ("yolox", "Postprocess of 16 images, confidence 0.25"),
-        "Training step": ("yolox", "Training step"),
-        "Whole inference of 16 images": ("yolox", "Network and postprocess of 16 images"),
-        "Whole inference of one image": ("yolox", "Network and postprocess of one image"),
+        "YOLOX-Nano, one image": ("networks", "YOLOX-Nano, one image"),
+        "YOLOX-Nano, 8 images": ("networks", "YOLOX-Nano, 8 images"),
+        "YOLOX-s, 8 images": ("networks", "YOLOX-s, 8 images"),
+        "YOLOX-Nano, training step": ("networks", "YOLOX-Nano, a training step of 8"),
     },
 }
 

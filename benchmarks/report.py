@@ -14,12 +14,20 @@ from pathlib import Path
 import chart
 from _headlines import headlines
 from _results import Row, merge, read
-from _tables import Table, figure, given, ratio
+from _tables import Table, factor, figure, given, ratio
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"^<!-- generated: (\S+) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 _PEERS = ["mps-pointops", "torch-cluster", "torch-fps"]
+
+
+def _gain_with_slow_memory(rows: list[Row]) -> str:
+    """Give each side its time by the clock, or the time that a laptop needs to move its bytes if that is longer."""
+    times = [row for row in rows if row.measure in ("time", "bytes on a laptop")]
+    stock, port = ([float(row.value) for row in times if row.implementation == side] for side in ("stock", "port"))
+    return factor(max(stock) / max(port)) if stock else ""
+
 
 BLOCKS: dict[str, Callable[[list[Row]], str]] = {
     "headlines": headlines,
@@ -98,18 +106,50 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         title="Counts",
         by_implementation=True,
     ),
+    "scvi": Table(
+        "scvi",
+        "bench_scvi.py",
+        {"Stock": figure("stock"), "Port": figure("port"), "Times faster": ratio()},
+        title="`train()`, cells × genes",
+    ),
+    "scvi-memory": Table(
+        "scvi-memory",
+        "bench_scvi.py",
+        {
+            "An epoch": figure(measure="one epoch"),
+            "Host": figure(measure="host memory"),
+            "Device": figure(measure="device memory"),
+            "Both at once": figure(measure="memory together"),
+        },
+        title="Cells × genes",
+    ),
+    "networks": Table(
+        "networks",
+        "bench_networks.py",
+        {
+            "Stock": figure("stock", "time"),
+            "`torch.compile`": figure("torch.compile", "time"),
+            "Port": figure("port", "time", spread=True),
+            "Times faster than stock": ratio("time"),
+        },
+    ),
+    "networks-bytes": Table(
+        "networks",
+        "bench_networks.py",
+        {
+            "Stock moves": figure("stock", "bytes"),
+            "The port moves": figure("port", "bytes"),
+            "Times faster at 100 GB/s": _gain_with_slow_memory,
+            "Stock's memory": figure("stock", "memory"),
+            "Port's memory": figure("port", "memory"),
+        },
+    ),
     "careamics-prediction": Table(
         "careamics-prediction",
-        "bench_careamics.py prediction large",
+        "bench_careamics.py large",
         {"Time": figure(measure="time"), "Memory": figure(measure="memory")},
         title="Volume",
         by_implementation=True,
-    ),
-    "careamics-training": Table(
-        "careamics-training",
-        "bench_careamics.py training",
-        {"Stock": figure("stock", spread=True), "Port": figure("port", spread=True), "Times faster": ratio()},
-        title="A training step",
     ),
     "careamics-ops": Table(
         "careamics-ops",
@@ -123,16 +163,6 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         {"Port": figure("port", "time"), "Port, GPU time": figure("port", "GPU time")}
         | {peer: figure(peer, "time") for peer in _PEERS},
         laptop=False,
-    ),
-    "pointnet-training": Table(
-        "pointnet-training",
-        "bench_pointnet.py",
-        {
-            "By the clock": figure(measure="time", spread=True),
-            "GPU time": figure(measure="GPU time"),
-            "Peak memory": figure(measure="memory"),
-        },
-        by_implementation=True,
     ),
     "pointnet-cpu": Table("pointnet-cpu", "bench_pointnet.py", {"Share of `fps` and `radius`": figure()}),
     "dgcnn": Table(
@@ -151,7 +181,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         "reductions",
         "bench_reductions.py",
         {
-            "Forward": figure("port", "forward"),
+            "Forward": figure("port", "forward", spread=True),
             "Times faster than torch": ratio("forward"),
             "With the gradient": figure("port", "with the gradient"),
             "Times faster with it": ratio("with the gradient"),
