@@ -24,6 +24,17 @@ def _recompute(result: Tensor, compute: Callable[[], Tensor]) -> None:
     result.copy_(compute())
 
 
+def _is_view(operator: Any, args: Any, result: Any) -> bool:
+    """Return whether an operator only described its first argument's memory anew.
+
+    The schemas of ``contiguous`` and ``reshape`` say so even when they copy. torch usually splits them into a copy and
+    a view first, but not for a tensor that was made in inference mode.
+    """
+    if not (operator.is_view and isinstance(result, Tensor)):
+        return bool(operator.is_view)
+    return bool(result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr())
+
+
 class Recording(TorchDispatchMode):
     """Notes each of our kernels and of torch's operators that runs within its ``with`` block.
 
@@ -56,7 +67,7 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(operator, *args, **kwargs or {})
         result = call()
-        if operator.is_view:
+        if _is_view(operator, args, result):
             return result
         if operator._schema.is_mutable:
             self.add(call)

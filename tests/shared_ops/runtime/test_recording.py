@@ -42,6 +42,18 @@ def test_a_replay_reads_the_new_values(mps):
         assert not torch.equal(result, before)
 
 
+@pytest.mark.parametrize("copy", [torch.Tensor.contiguous, torch.flatten, lambda x: x.reshape(-1)])
+def test_a_copy_of_a_tensor_from_inference_mode_is_repeated(mps, copy):
+    with torch.inference_mode():
+        x = torch.rand(3, 4, device=mps).T
+    with Recording(2**20) as recording:
+        result = copy(x)
+    with torch.inference_mode():
+        x.mul_(0.5)
+    recording.replay()
+    assert torch.equal(result, copy(x))
+
+
 @pytest.mark.parametrize(("max_bytes", "function"), [(100, work), (2**20, lambda x: x.sum().item())])
 def test_a_recording_gives_up_but_its_work_is_done(mps, max_bytes, function):
     x = torch.rand(3, 4, device=mps)
