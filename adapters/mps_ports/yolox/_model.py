@@ -27,10 +27,18 @@ def _forward(upstream: Method, model: nn.Module, *arguments: Any, **options: Any
     return upstream(model, *arguments, **options)
 
 
+def _apply(upstream: Method, model: nn.Module, *arguments: Any, **options: Any) -> Any:
+    """``cpu``, ``to`` and ``half`` all call this. A model that leaves the GPU must not keep a recording there."""
+    result = upstream(model, *arguments, **options)
+    if graph := vars(model).get(prepared.ATTRIBUTE):
+        graph.drop_stale_recording()
+    return result
+
+
 def _getstate(upstream: Method, model: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in upstream(model).items() if name != prepared.ATTRIBUTE}
 
 
 def model_methods(cls: type) -> dict[str, Method]:
     """Return, by name, the ported methods for a class of models that have a backbone and a head."""
-    return wrapped(cls, {"forward": _forward, "__getstate__": _getstate})
+    return wrapped(cls, {"forward": _forward, "_apply": _apply, "__getstate__": _getstate})

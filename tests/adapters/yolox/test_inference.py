@@ -140,7 +140,7 @@ def test_a_replay_takes_new_images_and_keeps_earlier_results(mps, fix, images, m
     with torch.inference_mode():
         first, second = (model(images[:1].to(mps)) for _ in range(2))
     monkeypatch.setattr(Block, "read", lambda block: pytest.fail("The call was not replayed."))
-    assert error(model, stock, images[1:]) < TOLERANCE
+    assert error(model.to(mps), stock, images[1:]) < TOLERANCE
     assert torch.equal(first, second)
 
 
@@ -152,6 +152,28 @@ def test_a_large_call_keeps_none_of_its_tensors(simulate, stock, images, mps, mo
     before = torch.mps.current_allocated_memory()
     assert max(error(model, stock, images) for _ in range(2)) < TOLERANCE
     assert torch.mps.current_allocated_memory() == before
+
+
+def test_a_model_that_leaves_the_gpu_keeps_nothing_there(simulate, stock, images, mps):
+    model = port(copy.deepcopy(stock)).to(mps)
+    model(images.to(mps))
+    model.cpu()
+    gc.collect()
+    before = torch.mps.current_allocated_memory()
+    assert error(model.to(mps), stock, images) < TOLERANCE
+    model.cpu()
+    gc.collect()
+    assert torch.mps.current_allocated_memory() == before
+
+
+def test_a_replay_sees_new_values_in_channels_last_weights_from_inference_mode(stock, images, mps):
+    with torch.inference_mode():
+        model = port(copy.deepcopy(stock)).to(mps, memory_format=torch.channels_last)
+        for _ in range(2):
+            model(images.to(mps))
+        CHANGES["in place"](stock)
+        model.load_state_dict(stock.state_dict())
+        assert error(model, stock, images) < TOLERANCE
 
 
 def test_threads_share_a_replayed_model(model, images, mps):

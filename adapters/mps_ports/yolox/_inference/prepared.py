@@ -53,6 +53,11 @@ class _Prepared:
         except (RuntimeError, ValueError):  # An attribute that is a tensor or an array has been replaced.
             return False
 
+    def drop_stale_recording(self) -> None:
+        """Free what was kept for a replay, if the weights have moved since."""
+        if isinstance(self._fused, Replayer):
+            self._fused.drop_if_stale()
+
     def run(self, model: nn.Module, x: Tensor) -> Any:
         """Return ``model.forward(x)``.
 

@@ -67,6 +67,12 @@ class Replayer:
         self._recorded = _Recorded(recording, call, self._weights(), x, tree_flatten(result))
         return _copied(*self._recorded.results)
 
+    def drop_if_stale(self) -> None:
+        """Free the recording's memory if the layers' tensors are no longer those that it reads."""
+        with self._lock:
+            if self._recorded and self._recorded.weights != self._weights():
+                self._recorded = None
+
     def __call__(self, x: Tensor, strides: Sequence[int]) -> Any:
         """Return what the graph gives for these images and strides."""
         # A mode that watches torch's operators, such as a counter, should see the usual ones.
