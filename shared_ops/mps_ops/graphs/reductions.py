@@ -119,7 +119,7 @@ def reduce_rows(values: Tensor, index: Tensor, size: int, reduce: str) -> Tensor
     index = index.long()
     if 0 in (size, *values.shape):
         # This keeps the result in the graph of ``values``.
-        return values.new_full((size, values.shape[1]), int(reduce == "mul")) + values.sum().to(values.dtype) * 0
+        return values.new_full((size, values.shape[1]), int(reduce == "mul")) + (values.sum() * 0).to(values.dtype)
     if reduce in ("max", "min"):
         extremes = segment_extreme if values.is_floating_point() else _extremes_of_integers
         return extremes(values, index, size, reduce == "min")

@@ -61,3 +61,9 @@ def test_the_winning_row_is_the_first_or_the_last_of_equals_and_nan_wins(device,
 
     actual = graphs.winning_rows(values.to(device), torch.tensor(index, device=device), 5, smallest=smallest, last=last)
     assert actual.tolist() == [[winner(segment, column) for column in range(2)] for segment in range(5)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32])
+def test_no_rows_give_zeros_of_the_same_dtype(mps, dtype):
+    values, index = torch.ones(0, 3, dtype=dtype, device=mps), torch.zeros(0, dtype=torch.int64, device=mps)
+    torch.testing.assert_close(graphs.reduce_rows(values, index, 2, "max").cpu(), torch.zeros(2, 3, dtype=dtype))
