@@ -62,7 +62,7 @@ def safe_segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor:
     result = reduce_runs(src, ptr, reduce)
     if reduce not in ("max", "min"):
         return result
-    # PyG takes an infinite extreme for the mark of an empty segment. The shorter way would stop a NaN's gradient.
+    # PyG takes an infinite extreme for the mark of an empty segment. nan_to_num would stop a NaN's gradient.
     return torch.where(result.isinf(), 0, result) if result.requires_grad else result.nan_to_num(math.nan, 0, 0)
 
 

@@ -1,4 +1,5 @@
-// Reductions of runs of rows in a fixed order, and the rows that hold extremes. It follows bits.metal and rows.metal.
+// Reductions of runs of rows in a fixed order, the rows that hold extremes, each segment's last row, and the extremes
+// of integers. It follows bits.metal and rows.metal.
 //
 //   values    (rows, columns)
 //   order     (rows)            if `has_order`, the row of `values` that stands at each place

@@ -2,7 +2,7 @@
 // The host joins this file and the op's own file, in that order.
 //
 // A thread takes one column of a strip of `strip_rows` consecutive rows. Neighbouring threads take neighbouring
-// columns, so together they read consecutive memory.
+// columns, so together they read consecutive memory. A kernel whose threads take four columns counts them as one.
 #include <metal_stdlib>
 using namespace metal;
 

@@ -1,4 +1,4 @@
-"""Launch the kernels that build on rows.metal, in which a thread takes one column of a strip of consecutive rows."""
+"""Launch the kernels that build on rows.metal, in which a thread takes one or four columns of a strip of rows."""
 
 import math
 
