@@ -241,10 +241,8 @@ def test_each_trial_passes_with_the_kernels_turned_off(simulate, mps, port, tmp_
 @pytest.mark.parametrize(
     ("port", "op", "old", "new"),
     [
-        pytest.param(
-            "pyg", "mps_ops.points.padded_edges", "passed - offset", "passed - 0.9f * offset", marks=needs("pyg")
-        ),
-        pytest.param("pyg", "mps_ops.points.edge_max", "- offset[j]", "- 0.9f * offset[j]", marks=needs("pyg")),
+        pytest.param("pyg", "mps_ops.points.padded_edges", "- offset -", "- 0.9f * offset -", marks=needs("pyg")),
+        pytest.param("pyg", "mps_ops.points.edge_max", "- offset -", "- 0.9f * offset -", marks=needs("pyg")),
         pytest.param("careamics", "mps_ops.volumes.upsample_trilinear3d", "0.75f", "0.74f", marks=needs("careamics")),
         pytest.param(
             "yolox", "mps_ops.detection.detection_loss", "grad[2] *", "1.01f * grad[2] *", marks=needs("yolox")

@@ -150,7 +150,8 @@ def pad_plain(edge_index: Tensor, self_loops: int, num_sources: int, num_targets
     )
 
 
-_launch_rows = functools.partial(launch_strips, _LIBRARY, columns_per_thread=4)
+def _launch_rows(name: str, *arguments: Any, **options: Any) -> None:
+    launch_strips(_LIBRARY, name, *arguments, columns_per_thread=4, **options)
 
 
 def _empty_strip_sums(x: Tensor) -> Tensor:
