@@ -76,11 +76,11 @@ def figure(implementation: str | None = None, measure: str | None = None, spread
     return cell
 
 
-def ratio(measure: str | None = None, theirs: str = "stock", ours: str = "port") -> Column:
-    """Return a column of their figure over ours, which says so where the difference is within the noise."""
+def ratio(measure: str | None = None) -> Column:
+    """Return a column of stock's figure over the port's, which says so where the difference is within the noise."""
 
     def cell(rows: list[Row]) -> str:
-        above, below = find(rows, theirs, measure), find(rows, ours, measure)
+        above, below = find(rows, "stock", measure), find(rows, "port", measure)
         if above is None or below is None:
             return ""
         return factor(float(above.value) / float(below.value)) + (", within the noise" if overlap(above, below) else "")

@@ -1,10 +1,10 @@
 """The loss, a training step, postprocess and inference, beside stock's on the same GPU. Stock cannot run on mps.
 
 Usage: python benchmarks/bench_yolox.py [WEIGHTS COCO_FOLDER]
-
-Only the head is ported, as under the patch. bench_networks.py times the fused layers.
 It uses 16 images of the folder's val2017, with upstream's augmentation for training.
 Without the two, it uses an untrained Nano and generated pictures, with scores drawn for postprocess.
+
+Only the head is ported, as under the patch. bench_networks.py times the fused layers.
 """
 
 import copy

@@ -20,6 +20,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"^<!-- generated: (\S+) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 _PEERS = ["mps-pointops", "torch-cluster", "torch-fps"]
+_HOST_AND_DEVICE = {
+    "Host": figure(measure="host memory"),
+    "Device": figure(measure="device memory"),
+    "Both at once": figure(measure="memory together"),
+}
+_PEAKS = {"Stock's memory": figure("stock", "memory"), "Port's memory": figure("port", "memory")}
 
 
 def _gain_with_slow_memory(rows: list[Row]) -> str:
@@ -52,9 +58,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
             "Epochs": figure(measure="epochs"),
             "Training": figure(measure="training"),
             "Export": figure(measure="export"),
-            "Host": figure(measure="host memory"),
-            "Device": figure(measure="device memory"),
-            "Both at once": figure(measure="memory together"),
+            **_HOST_AND_DEVICE,
         },
         title="Spots × genes",
     ),
@@ -117,9 +121,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         "bench_scvi.py",
         {
             "An epoch": figure(measure="one epoch"),
-            "Host": figure(measure="host memory"),
-            "Device": figure(measure="device memory"),
-            "Both at once": figure(measure="memory together"),
+            **_HOST_AND_DEVICE,
         },
         title="Cells × genes",
     ),
@@ -140,8 +142,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
             "Stock moves": figure("stock", "bytes"),
             "The port moves": figure("port", "bytes"),
             "Times faster at 100 GB/s": _gain_with_slow_memory,
-            "Stock's memory": figure("stock", "memory"),
-            "Port's memory": figure("port", "memory"),
+            **_PEAKS,
         },
     ),
     "careamics-prediction": Table(
@@ -172,8 +173,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
             "Stock": figure("stock", "time"),
             "Port": figure("port", "time"),
             "Times faster": ratio("time"),
-            "Stock's memory": figure("stock", "memory"),
-            "Port's memory": figure("port", "memory"),
+            **_PEAKS,
         },
         title="A training step",
     ),

@@ -66,11 +66,10 @@ def product_tiles(pixels: int, filters: int) -> tuple[int, int]:
     """Return the ``rows`` of products.metal that waste the least work, and the threads of the launch."""
 
     def groups(rows: int) -> int:
-        return -(-pixels // (PRODUCT_THREADS // rows * _PIXELS_PER_THREAD)) * -(
-            -filters // (rows * _FILTERS_PER_THREAD)
-        )
+        tile_pixels, tile_filters = PRODUCT_THREADS // rows * _PIXELS_PER_THREAD, rows * _FILTERS_PER_THREAD
+        return -(-pixels // tile_pixels) * -(-filters // tile_filters)
 
-    rows = min((8, 4, 2), key=lambda rows: groups(rows) * _COST_OF_A_GROUP[rows])
+    rows = min(_COST_OF_A_GROUP, key=lambda rows: groups(rows) * _COST_OF_A_GROUP[rows])
     return rows, groups(rows) * PRODUCT_THREADS
 
 
