@@ -207,6 +207,7 @@ class Case(NamedTuple):
     goal: float | None = None
     rounds: int = 7
     budget_gb: float | None = None
+    share_of_memory_saved: float | None = None
 
 
 ROWS = {
@@ -214,7 +215,7 @@ ROWS = {
     "nano-8": [Case("YOLOX-Nano, 8 images", functools.partial(yolox_inference, "yolox_nano", 8), 2, 3)],
     "s-8": [Case("YOLOX-s, 8 images", functools.partial(yolox_inference, "yolox_s", 8), 1.3, 1.8, rounds=3)],
     "nano-step": [Case("YOLOX-Nano, a training step of 8", yolox_step, 2, 3)],
-    "pointnet-step": [Case("A PointNet++ step", pointnet_step, 2.5, 3.5, rounds=5)],
+    "pointnet-step": [Case("A PointNet++ step", pointnet_step, 2.5, 3.5, rounds=5, share_of_memory_saved=0.4)],
     "n2v-step": [
         Case("An N2V step", functools.partial(n2v_step, "N2V"), 2.1, 3, rounds=2),
         Case("An N2V2 step", functools.partial(n2v_step, "N2V2"), rounds=2),
@@ -265,6 +266,8 @@ def run_row(run: Run, name: str, may_compile: bool) -> list[bool]:
         times, peaks = compare(run, case, sides)
         if case.budget_gb and peaks[PORT]:
             met.append(verdict("  Budget over the peak", case.budget_gb / peaks[PORT], 1))
+        if case.share_of_memory_saved and peaks[STOCK]:
+            met.append(verdict("  Share of memory saved", 1 - peaks[PORT] / peaks[STOCK], case.share_of_memory_saved))
         if case.must and STOCK in times:
             met.append(verdict(f"  Times faster (goal {case.goal:g})", times[STOCK] / times[PORT], case.must))
         if first_time:
