@@ -50,25 +50,18 @@ nav:
   - Ports:
       - cell2location: cell2location.md
       - cell2location on your own slides: slides.md
-      - Choosing cell2location's priors: priors.md
-      - cell2location on several GPUs: distributed.md
       - scVI and scvi-tools: scvi.md
       - CAREamics: careamics.md
       - PyTorch Geometric: pyg.md
       - YOLOX: yolox.md
   - Using it:
       - Recipes: recipes.md
-      - Running a program with no edit: programs.md
-      - Patching: patching.md
-      - The doctor: doctor.md
+      - Unedited programs: programs.md
       - Troubleshooting: troubleshooting.md
       - Environment variables: environment.md
       - Compatibility: compatibility.md
       - Benchmarks: benchmarks.md
       - API reference: reference.md
   - Building on it:
-      - Ops: ops.md
-      - The maths of the fused step: fused-step.md
-      - The simulated device: simulator.md
-      - Adding an op or a port: extending.md
+      - Porting your own model: extending.md
       - Development: development.md

@@ -88,11 +88,6 @@ def ratio(measure: str | None = None) -> Column:
     return cell
 
 
-def given(texts: Mapping[str, str]) -> Column:
-    """Return a column of fixed text for each case, such as a target."""
-    return lambda rows: texts.get(rows[0].case, "")
-
-
 def markdown(lines: Sequence[Sequence[str]]) -> str:
     """Write a table whose first line is its header."""
     header, *body = ("| " + " | ".join(line) + " |" for line in lines)

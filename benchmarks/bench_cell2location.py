@@ -115,9 +115,9 @@ def mapping(run: Run, epochs_on_gpu: int, samples: int | None) -> list[bool]:
     met.append(verdict("Mapping epoch, times faster", training[1].seconds / training[0].seconds, 10))
     if PORT.type == "cuda":
         ours, stock = (max(result.peak_bytes for result in (training + export)[i::2]) for i in (0, 1))
-        for implementation, peak in {"stock": stock, "port": ours}.items():
-            case = "Mapping and its export, peak device memory" if samples else "Mapping, peak device memory"
-            run.record(BENCHMARK, case, implementation, "memory", peak / 1e6, "MB")
+        if samples:
+            for side, peak in {"stock": stock, "port": ours}.items():
+                run.record(BENCHMARK, "Mapping and its export, peak device memory", side, "memory", peak / 1e6, "MB")
         met.append(verdict("Mapping peak memory, times smaller", stock / ours, 4))
     if samples:
         for implementation, result in {"stock": export[1], "port": export[0]}.items():

@@ -9,6 +9,7 @@ Their targets are for --laptop. The input is generated, and the weights are untr
 import contextlib
 import copy
 import functools
+import gc
 import logging
 import os
 import statistics
@@ -257,6 +258,8 @@ def compare(run: Run, case: Case, names: list[str]) -> tuple[dict[str, float], d
 
 def run_row(run: Run, name: str, may_compile: bool) -> list[bool]:
     """Measure one row, and return whether each of its targets was met."""
+    # An earlier row's networks would otherwise count towards this one's memory.
+    gc.collect()
     sides = [STOCK, COMPILED, PORT] if may_compile else [STOCK, PORT]
     if run.device.type == "mps":
         # Stock YOLOX cannot run on mps, and torch's compiler for it is a prototype.

@@ -19,7 +19,7 @@ BARS = {
         "Export": ("cell2location", "Export of 1,000 samples"),
     },
     "scVI": {
-        "scVI training": ("scvi", "10 epochs of 18,641 × 1,200"),
+        "scVI training": ("scvi", "scVI"),
     },
     "CAREamics": {
         "Prediction, with larger tiles and more memory": ("networks", "Flywing prediction, in 4 GB"),

@@ -3,7 +3,8 @@
 Usage: python benchmarks/report.py [CSV ...]
 
 Files that are named, such as those of a run on another machine, are first merged into results.csv.
-A page asks for a table with the line `<!-- generated: NAME -->`, and ends it with the line `<!-- end -->`.
+To add a table, record its figures with `Run.record`, and describe its columns in `BLOCKS`. A page asks for it with the
+line `<!-- generated: NAME -->`, and ends it with the line `<!-- end -->`.
 """
 
 import argparse
@@ -14,12 +15,19 @@ from pathlib import Path
 import chart
 from _headlines import headlines
 from _results import Row, merge, read
-from _tables import Table, factor, figure, given, ratio
+from _tables import Table, factor, figure, ratio
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"^<!-- generated: (\S+) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 _PEERS = ["mps-pointops", "torch-cluster", "torch-fps"]
+_TRAINING = {
+    "Stock": figure("stock", "time"),
+    "Port": figure("port", "time"),
+    "Times faster": ratio("time"),
+    "The port's usual epoch": figure("port", "later epochs"),
+    "Its start": figure("port", "start"),
+}
 _HOST_AND_DEVICE = {
     "Host": figure(measure="host memory"),
     "Device": figure(measure="device memory"),
@@ -45,9 +53,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         "bench_cell2location.py mapping sparse types",
         {
             "An epoch": figure(measure="time"),
-            "Limit": given({"4,035 × 10,237": "5.5 ms", "40,000 × 18,000, 1.5% not zero": "27 ms"}),
             "Read and written": figure(measure="all"),
-            "Lookups": figure(measure="lookups"),
         },
         title="Spots × genes",
     ),
@@ -102,23 +108,23 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         "negative-binomial",
         "bench_negative_binomial.py",
         {
-            "By the clock": figure(measure="time"),
-            "With autograd on one thread": figure(measure="time on one thread"),
-            "GPU time": figure(measure="GPU time"),
+            "Time": figure(measure="time"),
             "Error of the log-dispersion gradient": figure(measure="error of the log-dispersion gradient"),
         },
         title="Counts",
         by_implementation=True,
     ),
-    "scvi": Table(
-        "scvi",
-        "bench_scvi.py",
+    "scvi": Table("scvi", "bench_scvi.py speed", _TRAINING, title="An epoch of 18,641 cells × 1,200 genes"),
+    "scvi-models": Table("scvi-models", "bench_scvi.py models", _TRAINING, title="An epoch of 6,000 cells × 700 genes"),
+    "scvi-inference": Table(
+        "scvi-inference",
+        "bench_scvi_inference.py",
         {"Stock": figure("stock"), "Port": figure("port"), "Times faster": ratio()},
-        title="`train()`, cells × genes",
+        title="Work, cells × genes",
     ),
     "scvi-memory": Table(
         "scvi-memory",
-        "bench_scvi.py",
+        "bench_scvi.py memory",
         {
             "An epoch": figure(measure="one epoch"),
             **_HOST_AND_DEVICE,
@@ -127,45 +133,21 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
     ),
     "networks": Table(
         "networks",
-        "bench_networks.py",
+        "bench_networks.py --no-compile",
         {
             "Stock": figure("stock", "time"),
-            "`torch.compile`": figure("torch.compile", "time"),
-            "Port": figure("port", "time", spread=True),
-            "Times faster than stock": ratio("time"),
-        },
-    ),
-    "networks-bytes": Table(
-        "networks",
-        "bench_networks.py",
-        {
-            "Stock moves": figure("stock", "bytes"),
-            "The port moves": figure("port", "bytes"),
-            "Times faster at 100 GB/s": _gain_with_slow_memory,
+            "Port": figure("port", "time"),
+            "Times faster": ratio("time"),
+            "At 100 GB/s": _gain_with_slow_memory,
             **_PEAKS,
         },
     ),
-    "careamics-prediction": Table(
-        "careamics-prediction",
-        "bench_careamics.py large",
-        {"Time": figure(measure="time"), "Memory": figure(measure="memory")},
-        title="Volume",
-        by_implementation=True,
-    ),
-    "careamics-ops": Table(
-        "careamics-ops",
-        "bench_careamics.py ops",
-        {"torch": figure("torch"), "Ours": figure("port")},
-        title="Forward and backward",
-    ),
     "pointnet-search": Table(
         "pointnet-search",
-        "bench_pointnet.py",
-        {"Port": figure("port", "time"), "Port, GPU time": figure("port", "GPU time")}
-        | {peer: figure(peer, "time") for peer in _PEERS},
+        "bench_pointnet.py SHAPES.npz SCAN.npz",
+        {"Port": figure("port", "time")} | {peer: figure(peer, "time") for peer in _PEERS},
         laptop=False,
     ),
-    "pointnet-cpu": Table("pointnet-cpu", "bench_pointnet.py", {"Share of `fps` and `radius`": figure()}),
     "dgcnn": Table(
         "dgcnn",
         "bench_dgcnn.py",
@@ -180,15 +162,17 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
     "reductions": Table(
         "reductions",
         "bench_reductions.py",
-        {
-            "Forward": figure("port", "forward", spread=True),
-            "Times faster than torch": ratio("forward"),
-            "With the gradient": figure("port", "with the gradient"),
-            "Times faster with it": ratio("with the gradient"),
-        },
+        {"Times faster than torch": ratio("forward"), "With the gradient": ratio("with the gradient")},
     ),
     "yolox": Table(
-        "yolox", "bench_yolox.py", {"Stock": figure("stock"), "Port": figure("port"), "Times faster": ratio()}
+        "yolox",
+        "bench_yolox.py WEIGHTS COCO_FOLDER",
+        {"Stock": figure("stock"), "Port": figure("port"), "Times faster": ratio()},
+        only=[
+            "Loss and its backward pass",
+            "Postprocess of 16 images, confidence 0.25",
+            "Network and postprocess of one image",
+        ],
     ),
 }
 

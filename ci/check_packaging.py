@@ -15,9 +15,9 @@ from pathlib import Path
 from _environments import ROOT, create, uv
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-# The quick recipes, cut short: the tests judge their results.
+# The quick recipes. Most are cut short, since the tests judge their results.
 RECIPES = {
-    "scvi": ["lymph-node --epochs 3 --reference-epochs 3"],
+    "scvi": ["lymph-node"],
     "careamics": ["flywing --epochs 1"],
     "pyg": ["pointnet-classification --epochs 1"],
     "yolox": ["yolox-train --epochs 1"],
@@ -54,10 +54,11 @@ def resolves_to_wheels(wheel: Path, extras: str, *options: object) -> None:
 
 
 def installs_and_runs(url: str, extra: str | None, python: str) -> None:
-    """Install one extra alone and run its quick recipes. With no extra, run the doctor."""
+    """Install one extra alone, unpinned, and run its quick recipes. With no extra, run the doctor."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         variables = create(folder / "env", python)
+        variables.pop("PYTHONPATH", None)
         requirement = f"mps-ports{f'[{extra}]' if extra else ''} @ {url}"
         uv(
             "pip",

@@ -11,21 +11,22 @@ from hypothesis import HealthCheck, settings
 
 import global_state
 from mps_ops.runtime import registry
-from mps_ports._fallback import FALLBACKS
+from mps_ports._core.fallback import FALLBACKS, FAST_PATHS
 
 os.environ["MPS_PORTS_STRICT"] = "1"
 os.environ["MPS_PORTS_SAVE_CHOICES"] = "0"  # No test may read or write the user's own choices.
 os.environ["MPLBACKEND"] = "agg"
+YOLOX_OPS = ("conv2d", "separable_conv2d", "conv_block", "batch_norm_activation")
 if sys.platform != "darwin":
     # The simulator checks each memory access, so a trial of a kernel for YOLOX's layers is slow there, and always lost.
-    for op in ("CONV2D", "SEPARABLE_CONV2D", "CONV_BLOCK", "BATCH_NORM_ACTIVATION"):
-        os.environ[f"MPS_PORTS_{op}"] = "torch"
+    # The fixture ``yolox_kernels`` turns them on.
+    os.environ.update({f"MPS_PORTS_{op.upper()}": "torch" for op in YOLOX_OPS})
 os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has one core, and so do the processes that its tests start.
     torch.set_num_threads(1)
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-# Importing cell2location would compile umap, which takes many seconds and which no test runs.
+# Compiling umap, which scvi-integration imports, would take a minute.
 os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
 # Starting numba's thread pool sets torch's number of threads too, since they share OpenMP.
 os.environ["NUMBA_NUM_THREADS"] = str(torch.get_num_threads())
@@ -60,6 +61,7 @@ def _isolate():
     before = global_state.read()
     yield
     FALLBACKS.clear()
+    FAST_PATHS.clear()
     if leaks := global_state.restore(before):
         pytest.fail(f"The test left global state behind: {'; '.join(leaks)}.", pytrace=False)
 
@@ -70,6 +72,16 @@ def real_data():
     if "MPS_PORTS_TEST_DATA" not in os.environ:
         pytest.skip("MPS_PORTS_TEST_DATA is not set")
     return Path(os.environ["MPS_PORTS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def pyg_examples():
+    """The folder ``examples`` in a checkout of PyG 2.8. Tests that need it are skipped if there is none."""
+    if "MPS_PORTS_TEST_PYG_EXAMPLES" not in os.environ:
+        pytest.skip("MPS_PORTS_TEST_PYG_EXAMPLES is not set")
+    if not hasattr(pytest.importorskip("torch_geometric.typing"), "WITH_FPS"):
+        pytest.skip("the examples need PyG 2.8")
+    return Path(os.environ["MPS_PORTS_TEST_PYG_EXAMPLES"]).resolve(strict=True)
 
 
 @pytest.fixture(params=["kernel", "plain on the GPU", "cpu"])
@@ -98,3 +110,10 @@ def fix(monkeypatch):
     yield set_implementations
     for autotuner in autotuners.values():
         autotuner.reset()
+
+
+@pytest.fixture
+def yolox_kernels(monkeypatch):
+    """Run YOLOX's layers through our kernels, here and in new processes, whichever a timing would choose."""
+    for op in YOLOX_OPS:
+        monkeypatch.setenv(f"MPS_PORTS_{op.upper()}", "kernel")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import mps_ports
-from mps_ports._patching import applied
+from mps_ports._core.patching import applied
 
 _VARIABLE_PREFIXES = ("MPS_PORTS_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_")
 

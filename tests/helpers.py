@@ -9,7 +9,7 @@ import torch
 
 import mps_ops
 from mps_ops.runtime import Library
-from mps_ports._patching import PORTS, is_installed
+from mps_ports._core.patching import PORTS, is_installed
 
 HEADER = "#include <metal_stdlib>\nusing namespace metal;\n"
 

@@ -12,7 +12,8 @@ from mudata import MuData
 from scipy import sparse
 from scvi.model.base import BaseModelClass
 
-CELLS, GENES = 100, 50
+# A benchmark runs this file with SIZES of its own.
+CELLS, GENES = globals().get("SIZES", (100, 50))
 
 
 def model_classes():

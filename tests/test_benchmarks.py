@@ -11,7 +11,7 @@ import torch
 
 from helpers import python
 from mps_ops.volumes import autotuned_conv3d, winograd
-from mps_ports._patching import PORTS, is_installed
+from mps_ports._core.patching import PORTS, is_installed
 
 ROOT = Path(__file__).parents[1]
 # One process runs all the scripts, so that the frameworks are imported once. Tiny input misses the targets.
@@ -122,9 +122,9 @@ def test_a_table_takes_each_case_from_one_run_and_prefers_the_slice(script):
         ]
     ]
     columns = {"Stock": tables.figure("stock"), "Peer": tables.figure("peer"), "Gain": tables.ratio()}
-    lines = tables.Table("demo", "demo.py", columns | {"Must": tables.given({"a": "10"})})(rows).splitlines()
-    assert lines[0] == "|  | Stock | Gain | Must | Hardware |"
-    assert lines[2:4] == [f"| a | 1,200 ms | 12 | 10 | {laptop} |", "| b | 3 ms | 1.5, within the noise |  | GPU |"]
+    lines = tables.Table("demo", "demo.py", columns)(rows).splitlines()
+    assert lines[0] == "|  | Stock | Gain | Hardware |"
+    assert lines[2:4] == [f"| a | 1,200 ms | 12 | {laptop} |", "| b | 3 ms | 1.5, within the noise | GPU |"]
     assert "python benchmarks/demo.py --laptop" in lines
     with pytest.raises(LookupError, match="no rows for c"):
         tables.Table("demo", "demo.py", columns, only=["a", "c"])(rows)

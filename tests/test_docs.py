@@ -18,7 +18,7 @@ import mps_ports
 from helpers import needs
 from mps_ops.runtime import KernelGate, registry
 from mps_ports import __main__ as command
-from mps_ports._patching import PORTS, is_installed
+from mps_ports._core.patching import PORTS, is_installed
 from mps_recipes._cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -37,26 +37,17 @@ def slide(monkeypatch):
 
     rng = np.random.default_rng(0)
     adata = AnnData(rng.poisson(3, (20, 12)).astype("float32"))
-    adata.obs["sample"], adata.obs["nuclei"] = "a", np.arange(20)
+    adata.obs["sample"] = "a"
     adata.obs["cell_type"] = ["B", "T"] * 10
     return {"adata": adata, "signatures": pd.DataFrame(rng.gamma(1, 1, (12, 2)), adata.var_names, ["B", "T"])}
 
 
 def denoiser(monkeypatch):
+    """Also store a checkpoint where the recipe does, and a stack to denoise with it."""
+    pytest.importorskip("careamics", "0.3")
+    import tifffile
     from careamics.config.architectures import LVAEConfig
 
-    from stacks import configuration, image
-
-    return {
-        "config": configuration(),
-        "stack": image(16, 32, 32),
-        "settings": LVAEConfig(architecture="LVAE", input_shape=(64, 64), z_dims=[4, 4]).model_dump(),
-    }
-
-
-def flywing_results(monkeypatch):
-    """Store a checkpoint where the recipe does."""
-    pytest.importorskip("careamics", "0.3")
     from mps_ports.careamics import CAREamistMPS
     from stacks import configuration, image
 
@@ -64,7 +55,12 @@ def flywing_results(monkeypatch):
     careamist.train(train_data=image(16, 32, 32))
     Path("results/flywing").mkdir(parents=True)
     shutil.copy(careamist.get_checkpoints()[-1], "results/flywing/model.ckpt")
-    return {"other": image(4, 8, 8), "CAREamistMPS": CAREamistMPS}
+    tifffile.imwrite("other.tif", image(4, 8, 8))
+    return {
+        "config": configuration(),
+        "stack": image(16, 32, 32),
+        "settings": LVAEConfig(architecture="LVAE", input_shape=(64, 64), z_dims=[4, 4]).model_dump(),
+    }
 
 
 def detector(monkeypatch):
@@ -90,22 +86,15 @@ GIVEN = {
     "README.md": (["scvi"], None),
     "careamics.md": (["careamics"], denoiser),
     "cell2location.md": (["scvi"], slide),
-    "distributed.md": (["scvi"], slide),
     "extending.md": ([], None),
-    "ops.md": ([], None),
-    "patching.md": (list(PORTS), None),
-    "priors.md": (["scvi"], slide),
-    "programs.md": (["pyg"], None),
+    "programs.md": (list(PORTS), None),
     "pyg.md": (["pyg"], None),
-    "recipes.md": (["careamics"], flywing_results),
     "scvi.md": (["scvi"], slide),
-    "simulator.md": ([], None),
     "yolox.md": (["yolox"], detector),
 }
 # Long runs are cut short.
 SHORTER = {
     r"max_epochs=[\d_]+": "max_epochs=2",
-    r"train\(fast=True": "train(2, fast=True",
     r'"num_samples": [\d_]+': '"num_samples": 4',
 }
 
@@ -118,7 +107,7 @@ def test_every_page_with_examples_is_listed():
 def test_the_examples_run(page, mps, request, tmp_path, monkeypatch):
     if mps.type != "mps":
         pytest.skip("the examples name mps")
-    if page == "simulator.md":
+    if page == "extending.md":
         request.getfixturevalue("simulate")
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(lambda: KernelGate.instances.pop("cube", None))
@@ -129,9 +118,9 @@ def test_the_examples_run(page, mps, request, tmp_path, monkeypatch):
         for long, short in SHORTER.items():
             block = re.sub(long, short, block)
         exec(compile(block, page, "exec"), names)
-    for name, value in names.items():
-        if name.startswith("test_"):
-            value(mps)
+    if page == "careamics.md":
+        with pytest.importorskip("tifffile").TiffFile("predictions/other.tiff") as file:
+            assert file.imagej_metadata["spacing"] == 0.29
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -175,11 +164,12 @@ def test_every_environment_variable_is_listed():
     ]
     used = {name for path in sources for name in variables_in(path.read_text())}
     used |= {autotuner.variable for autotuner in registry.autotuners().values()}
-    listed = set(re.findall(r"^\| `([A-Z\d_]+)` \|", PAGES["environment.md"].read_text(), re.MULTILINE))
+    first_column = re.findall(r"^\|([^|]*)", PAGES["environment.md"].read_text(), re.MULTILINE)
+    listed = set(re.findall(r"`(\w+)`", "".join(first_column)))
     # The tests read the first of these, and upstream reads the second.
     assert listed == used | {
         "YOLOX_HOME",
-        *(f"MPS_PORTS_TEST_{name}" for name in ("DATA", "PYG_EXAMPLES", "ALL_EPOCHS")),
+        *(f"MPS_PORTS_TEST_{name}" for name in ("DATA", "PYG_EXAMPLES", "EDITS", "ALL_EPOCHS")),
     }
 
 

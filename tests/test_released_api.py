@@ -1,23 +1,24 @@
-"""Programs and pickles that were written against release 0.1.0 keep working.
+"""The public names of each release keep their signatures, and pickles that hold them still load.
 
-released/api.json was recorded from that release. For each name that an ``__all__`` or the manual offered, it has the
-module that a pickle names, and the signature of the function or of each of our methods.
+released/api.json has the signature of each released function, and of each of our methods of a released class.
 """
 
 import importlib
 import inspect
 import json
 import pickle
+import re
 from inspect import Parameter
 from pathlib import Path
 
 import pytest
 
-import mps_ops
-from helpers import needs
-from mps_ports._patching import PORTS
+import released
+from helpers import needs, python
+from mps_ports._core.patching import PORTS
 
 API = json.loads((Path(__file__).parent / "released" / "api.json").read_text())
+PICKLED_PACKAGES = ["mps_ops", "mps_ports", *(f"mps_ports.{port}" for port in PORTS)]
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -66,27 +67,43 @@ def marks_for(module):
 @pytest.mark.parametrize(
     ("module", "name"), [pytest.param(module, name, marks=marks_for(module)) for module in API for name in API[module]]
 )
-def test_each_released_name_keeps_its_signature_and_its_pickle(module, name):
+def test_each_released_name_keeps_its_signature(module, name):
     if name == "Detector":
         pytest.importorskip("yolox.config")
-    released = API[module][name]
+    recorded = API[module][name]
     current = getattr(importlib.import_module(module), name)
-    # This is how pickle refers to a function or a class.
-    assert pickle.loads(f"c{released['pickled_from']}\n{name}\n.".encode()) is current
-    if "signature" in released:
-        assert breaks(parse(released["signature"]), inspect.signature(current)) == []
-    for method, signature in released.get("methods", {}).items():
+    if "signature" in recorded:
+        assert breaks(parse(recorded["signature"]), inspect.signature(current)) == []
+    for method, signature in recorded.get("methods", {}).items():
         function = getattr(current, method)
         # A wrapper shows the signature of the installed upstream release, which is not ours to keep.
         if inspect.unwrap(function).__module__.startswith("mps_"):
             assert breaks(parse(signature), inspect.signature(function)) == [], method
 
 
-def test_the_old_import_statements():
-    import mps_ops.neighbors as neighbors
-    from mps_ops._runtime.first_use import KernelGate
-    from mps_ops._runtime.launcher import Library
-    from mps_ops.fps import fps
+@released.EACH_VERSION
+@pytest.mark.parametrize("package", [pytest.param(name, marks=marks_for(name)) for name in PICKLED_PACKAGES])
+def test_a_pickled_function_or_class_loads_as_todays(version, package):
+    if package == "mps_ports.yolox":
+        pytest.importorskip("yolox.config")
+    pickles = pickle.loads(released.read(version, "names/public.pickle.xz"))
+    loaded = {name: pickle.loads(data) for (module, name), data in pickles.items() if module == package}
+    assert loaded
+    assert loaded == {name: getattr(importlib.import_module(package), name) for name in loaded}
 
-    assert (KernelGate, Library) == (mps_ops.runtime.KernelGate, mps_ops.runtime.Library)
-    assert (fps, neighbors.knn, mps_ops.gamma.lgamma) == (mps_ops.fps, mps_ops.knn, mps_ops.lgamma)
+
+@released.EACH_VERSION
+def test_a_pickled_status_loads(version):
+    status = pickle.loads(released.read(version, "names/status.pickle.xz"))
+    assert re.search(r"^pyg +not patched", repr(status), re.MULTILINE)
+
+
+def test_an_old_pickle_loads_before_anything_is_imported():
+    code = """if True:
+        import lzma, pickle, sys
+        pickles = pickle.load(lzma.open(sys.argv[1]))
+        names = ("mps_ports", "patch"), ("mps_ops", "KernelFallbackWarning"), ("mps_ops", "fps")
+        print([pickle.loads(pickles[module, name]) is getattr(sys.modules[module], name) for module, name in names])
+    """
+    result = python("-c", code, released.path(1, "names/public.pickle.xz"))
+    assert result.stdout.strip() == "[True, True, True]", result.stderr

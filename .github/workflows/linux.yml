@@ -40,6 +40,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/linux
+      - uses: ./.github/actions/pyg-examples
       - run: python3 ci/matrix.py "$ROW" --slow -n logical
         env:
           ROW: ${{ matrix.row }}

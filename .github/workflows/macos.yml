@@ -28,6 +28,7 @@ jobs:
         with:
           python-version: "3.12"
       - uses: astral-sh/setup-uv@v7
+      - uses: ./.github/actions/pyg-examples
       - id: install
         run: python run.py python --version
 
@@ -44,12 +45,7 @@ jobs:
 
       - name: Other people's programs, unedited
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        env:
-          MPS_PORTS_TEST_PYG_EXAMPLES: build/pyg/examples
         run: |
-          git clone --quiet --filter=blob:none --sparse https://github.com/pyg-team/pytorch_geometric build/pyg
-          git -C build/pyg sparse-checkout set examples
-          git -C build/pyg checkout --quiet 5c6461b23
           python run.py uv pip install colorama "setuptools<82"
           python run.py uv pip install --no-deps peekingduck==1.3.0
           python run.py pytest --slow -rs tests/programs --junitxml report/programs.xml

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from ._doctor import examine
-from ._patching import PORTS
-from ._run import run_program
+from ._cli.doctor import examine
+from ._cli.run import run_program
+from ._core.patching import PORTS
 
 _RUN_USAGE = "mps-ports run [--cuda] [--only PORT] (SCRIPT | COMMAND | -m MODULE) [ARGS]"
 

@@ -1,4 +1,4 @@
-"""Save a training run after each epoch, go on from there, and never destroy an earlier run's checkpoint."""
+"""Save a training run after each epoch, resume it, and never destroy an earlier run's checkpoint."""
 
 import contextlib
 import itertools
@@ -29,13 +29,13 @@ class Checkpoints:
 
     Args:
         run: The run, whose ``outputs`` should have these names too.
-        latest: The name of the file that ``--resume`` goes on from.
+        latest: The name of the file that ``--resume`` resumes from.
         others: The names of other files and folders that belong to the trained model, and are set aside with it.
             They may have wildcards.
         resume: The value of ``--resume``.
 
     Raises:
-        FileNotFoundError: If ``resume`` is set and there is nothing to go on from.
+        FileNotFoundError: If ``resume`` is set and there is nothing to resume.
     """
 
     def __init__(self, run: Run, latest: str, others: Iterable[str] = (), *, resume: bool) -> None:
@@ -49,7 +49,7 @@ class Checkpoints:
             raise FileNotFoundError(f"There is nothing to resume: {self.path} does not exist.")
 
     def load(self) -> dict[str, Any] | None:
-        """Return the checkpoint to go on from, on the CPU, or None for a new run. It runs no code from the file.
+        """Return the checkpoint to resume from, on the CPU, or None for a new run. It runs no code from the file.
 
         Raises:
             ValueError: If the file is no checkpoint of plain values and tensors.
@@ -102,7 +102,7 @@ class Checkpoints:
         folder.mkdir(parents=True)
         for name in found:
             (out / name).rename(folder / name)
-        self._run.say(f"The earlier run's checkpoint is now in {folder}. To go on from it, give that as --out.")
+        self._run.say(f"The earlier run's checkpoint is now in {folder}. To resume it, give that as --out.")
 
 
 def require_same(earlier: Mapping[str, object], current: Mapping[str, object]) -> None:
@@ -121,7 +121,7 @@ def require_same(earlier: Mapping[str, object], current: Mapping[str, object]) -
 
 
 def require_epochs_left(done: int, epochs: int) -> None:
-    """Say where a resumed run goes on, or raise ``ValueError`` if it has done more than the ``epochs`` asked for."""
+    """Say where a resumed run continues, or raise ``ValueError`` if it has done more than the ``epochs`` asked for."""
     if done > epochs:
         raise ValueError(f"The run to resume has finished {done} epochs, so --epochs must be at least {done}.")
     print(f"Resuming after epoch {done} of {epochs}." + " To train further, raise --epochs." * (done == epochs))

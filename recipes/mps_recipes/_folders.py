@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mps_ports import support
-from mps_ports.support import is_litter as is_litter
+from mps_ports.support import is_system_file as is_system_file
 
 from ._limits import MAX_FILES, require_at_most
 

@@ -4,8 +4,9 @@ Give an option its limit as ``Option(max=MAX_EPOCHS)``, which ``--help`` then sh
 file with ``require_at_most``, from the file's header if it has one. Then estimate the job, and call ``require_memory``.
 """
 
-import psutil
 import torch
+
+from mps_ports.support import total_memory
 
 MAX_BATCH_SIZE = 4096
 # The categories of a batch or a covariate, each of which is a column of scVI's input.
@@ -29,13 +30,6 @@ def require_at_most(what: str, value: int, limit: int) -> None:
     """Raise ``ValueError`` if ``value`` is past ``limit``. ``what`` starts the message, as in "The number of cells"."""
     if value > limit:
         raise ValueError(f"{what} is {value:,}, and the limit is {limit:,}.")
-
-
-def total_memory(device: torch.device) -> int:
-    """Return the bytes that a device could give if no other program used it."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
 
 
 def require_memory(what: str, needed: float, advice: str, device: torch.device | None = None) -> None:

@@ -11,7 +11,7 @@ Quick = Annotated[bool, typer.Option("--quick", help="A short offline run, on ge
 Device = Annotated[str | None, typer.Option(help="mps, cuda or cpu.", show_default="the first that is available")]
 Out = Annotated[Path | None, typer.Option(help="The folder for the results.", show_default="results/RECIPE")]
 Seed = Annotated[int, typer.Option(min=0, max=MAX_SEED, help="The random seed.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Resume from the last checkpoint in --out.")]
 
 
 class _NamedTuple(Protocol):

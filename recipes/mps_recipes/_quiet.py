@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 @contextlib.contextmanager
 def quiet_frameworks() -> Iterator[None]:
-    """Hide the frameworks' chatter inside the block, and restore every setting afterwards.
+    """Hide the frameworks' log messages and progress bars inside the block, and restore every setting afterwards.
 
     Errors and warnings still show, including those about a fallback. The exception is Lightning's warnings, which
     advise on data loaders and loggers that the user of a recipe cannot change.

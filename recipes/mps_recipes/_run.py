@@ -44,9 +44,9 @@ class Run:
 
     Args:
         recipe: The recipe's name on the command line.
-        quick: Whether this is a short trial.
+        quick: Whether this is a short run, as with ``--quick``.
         device: ``"mps"``, ``"cuda"`` or ``"cpu"``, with an optional index. None picks the first that is available.
-        out: The folder for the results. None means ``results/RECIPE``, or ``results/RECIPE-quick`` for a trial.
+        out: The folder for the results. None means ``results/RECIPE``, or ``results/RECIPE-quick`` if quick.
         seed: The random seed, which the recipe applies itself.
         inputs: Every file and folder that the user gave. None stands for an option that was left out. See ``protect``.
         outputs: The names of the files and folders that the recipe writes into ``out``, besides ``metrics.json``.
@@ -75,7 +75,7 @@ class Run:
         self.quick = quick
         self.seed = seed
         self.device = _choose_device(device)
-        # A trial never replaces the results of a full run.
+        # A quick run never replaces the results of a full run.
         self.out = out or Path("results") / (f"{recipe}-quick" if quick else recipe)
         self._recipe = recipe
         self._step_seconds: dict[str, float] = {}
@@ -98,7 +98,7 @@ class Run:
         self._cleanup.close()
         # Lightning turns Ctrl-C into SystemExit.
         if isinstance(error, KeyboardInterrupt | SystemExit) and self.can_resume:
-            print("\nStopped. To go on from the last checkpoint, repeat the command with --resume.")
+            print("\nStopped. To resume from the last checkpoint, repeat the command with --resume.")
         # A MemoryError with a message already says what did not fit.
         if error and is_out_of_memory(error) and not (isinstance(error, MemoryError) and str(error)):
             raise MemoryError(f"The run on {self.device} ran out of memory. Try smaller batches or inputs.") from error
@@ -121,7 +121,7 @@ class Run:
     def files_in(self, folder: Path, is_wanted: Callable[[Path], bool], kind: str) -> list[Path]:
         """Return the wanted files anywhere under a folder, in the order of their names, and say what is skipped.
 
-        Links are followed. Only the system's litter, such as ``.DS_Store``, is skipped without a word. The results'
+        Links are followed. Only system files, such as ``.DS_Store``, are skipped without a word. The results'
         folder is left out or, if it is ``folder`` itself, the run's ``outputs`` are.
 
         Args:

@@ -102,7 +102,7 @@ def file_names(names: Iterable[str]) -> list[str]:
 def separator_of(row: str) -> str:
     """Return the separator that the csv module finds in a table's row, or raise ``csv.Error``."""
     sniffer = csv.Sniffer()
-    # A comma comes late, so that "1,25;2,5;3,75" has three cells.
+    # The comma is tried after the semicolon, so that "1,25;2,5;3,75" has three cells.
     sniffer.preferred = [";", "\t", "|", ",", " "]
     return sniffer.sniff(row, "".join(sniffer.preferred)).delimiter
 

@@ -1,6 +1,6 @@
 """Operators that are safe on every release of torch's ``mps`` backend, with Metal kernels where those are faster."""
 
-from ._old_modules import register_old_modules as _register_old_modules
+from ._old_pickles import register_old_names as _register_old_names
 from .detection import nms
 from .points import fps, knn, nearest, radius, segment_max
 from .runtime import KernelFallbackWarning
@@ -25,4 +25,4 @@ __all__ = [
     "upsample_trilinear3d",
 ]
 
-_register_old_modules()
+_register_old_names(globals())

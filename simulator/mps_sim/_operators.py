@@ -23,7 +23,7 @@ class Flag(enum.IntFlag):
     REFUSE = enum.auto()  # has no MPS kernel
     IMPLICIT_RANDOM = enum.auto()  # draws random numbers but has no generator argument
     UNINITIALISED = enum.auto()  # returns fresh memory
-    INSPECT = enum.auto()  # some rule looks at each call
+    INSPECT = enum.auto()  # a rule in _rules.py inspects each call
 
 
 # These are declared as composite, but they reach the backend through code that only macOS builds have.
@@ -128,7 +128,7 @@ def _kernels_of_release(minor: int) -> dict[str, Flag]:
     return kernels
 
 
-# A cache of one entry skips the work when the settings are those in force already.
+# With a cache of one entry, a repeated call with the current settings does nothing.
 @functools.lru_cache(maxsize=1)
 def register(minor: int, *, fallback: bool, inspected: frozenset[str]) -> None:
     """Replace the device's operators by those of one release.

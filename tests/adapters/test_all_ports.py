@@ -14,8 +14,8 @@ import torch
 import global_state
 import mps_ports
 from helpers import needs, python
-from mps_ports._changes import Replace
-from mps_ports._patching import PORTS, applied, is_installed
+from mps_ports._core.changes import replace
+from mps_ports._core.patching import PORTS, applied, is_installed
 
 INSTALLED = list(filter(is_installed, PORTS))
 # For each port, upstream's names that a script would import or reach.
@@ -23,7 +23,7 @@ NAMES = {
     "scvi": [
         "cell2location.models:Cell2location",
         "cell2location.models:RegressionModel",
-        "scvi.model:SCVI._train_runner_cls",
+        "scvi.train:TrainRunner.__init__",
     ],
     "careamics": ["careamics:CAREamist", "careamics.models.unet:UNet.forward"],
     "pyg": ["torch_geometric.nn:fps", "torch_geometric.nn:PointNetConv.forward"],
@@ -100,7 +100,7 @@ def process_state():
 def test_nothing_outlives_unpatch(mps, port, tmp_path, monkeypatch):
     """The port does the doctor's trial while it is patched. Stock goes first, to leave upstream's own traces."""
     monkeypatch.chdir(tmp_path)
-    stock_work, ported_work = importlib.import_module(f"mps_ports._doctor.trials.{port}").prepare(mps)
+    stock_work, ported_work = importlib.import_module(f"mps_ports._cli.doctor.trials.{port}").prepare(mps)
     stock_work()
     before = process_state()
     with mps_ports.patch(port):
@@ -110,6 +110,7 @@ def test_nothing_outlives_unpatch(mps, port, tmp_path, monkeypatch):
     for kind in ("logging", "torch's names"):
         after[kind] = {key: after[kind].get(key) for key in before[kind]}
     assert after == before
+    assert any(name.startswith(f"{port} fast path: ") for name in mps_ports.status())
 
 
 def test_a_change_that_raises_leaves_every_framework_as_it_was(before, monkeypatch):
@@ -117,7 +118,7 @@ def test_a_change_that_raises_leaves_every_framework_as_it_was(before, monkeypat
         pytest.skip("needs a framework")
     last = importlib.import_module(f"mps_ports.{INSTALLED[-1]}._patches")
     table = last.table
-    monkeypatch.setattr(last, "table", lambda: [*table(), Replace(int, "real", 0)])
+    monkeypatch.setattr(last, "table", lambda: [*table(), replace(int, "real", 0)])
     with pytest.raises(TypeError, match=r"immutable(?s:.*)has changed nothing"):
         mps_ports.patch()
     assert not changed(before)
@@ -156,7 +157,7 @@ SCRIPT = (
     WHOSE
     + """
 import multiprocessing, beside
-from mps_ports._fallback import report_fallback
+from mps_ports._core.fallback import report_fallback
 
 if "torch_geometric.nn:fps" in sys.argv:
     from torch_geometric.nn import fps

@@ -11,10 +11,11 @@ import torch
 import mps_sim
 from helpers import EACH_PORT, needs, python
 from mps_ops.runtime import Library, registry
-from mps_ports import _doctor, _mac
-from mps_ports._doctor import bugs, device, load, machine, trials
-from mps_ports._doctor.isolation import isolated
-from mps_ports._patching import is_installed
+from mps_ports._cli import doctor as _doctor
+from mps_ports._cli.doctor import bugs, device, load, machine, trials
+from mps_ports._cli.doctor.isolation import isolated
+from mps_ports._core import mac as _mac
+from mps_ports._core.patching import is_installed
 from mps_sim._silent_bugs import SILENT_BUGS
 from mps_sim.metal import strict
 from mps_sim.metal.library import losing_writes
@@ -174,7 +175,7 @@ def test_risky_settings(monkeypatch, name, value, level):
 
 CHECKS = """
 import os, time
-from mps_ports._doctor.findings import Check, Finding
+from mps_ports._cli.doctor.findings import Check, Finding
 
 def abort():
     os.write(2, b"failed assertion in MPSGraph")
@@ -259,8 +260,9 @@ def test_a_trial_finds_a_wrong_kernel_that_got_past_its_check(mps, monkeypatch, 
 
 
 ONE_PORT = """
-from mps_ports import __main__, _patching
-from mps_ports._doctor import load
+from mps_ports import __main__
+from mps_ports._core import patching as _patching
+from mps_ports._cli.doctor import load
 
 load._ROUNDS, load._ELEMENTS = 1, 1000
 

@@ -1,18 +1,25 @@
 import importlib
 import pickle
+import random
 import sys
+import threading
+import time
 import types
+from concurrent.futures import Future
 from multiprocessing import spawn
 
 import pytest
+import torch
 
+import mps_ops
 import mps_ports
-from mps_ops.runtime import KernelGate, registry
-from mps_ports import _patching
-from mps_ports._changes import Rebind, Replace
-from mps_ports._fallback import NotCovered, report_fallback
-from mps_ports._on_import import WhenImported
-from mps_ports._workers import in_spawned_processes
+import mps_sim
+from mps_ops.runtime import registry
+from mps_ports._core import patching as _patching
+from mps_ports._core.changes import change, rebind, replace
+from mps_ports._core.fallback import NotCovered, report_fallback, report_fast_path
+from mps_ports._core.on_import import when_imported
+from mps_ports._core.workers import in_spawned_processes
 
 
 class Base:
@@ -28,13 +35,11 @@ class Target(Base):
 
 @pytest.fixture
 def table(monkeypatch):
-    """The changes of a port named "toy". The registry is emptied, so that status() compiles no kernel."""
-    monkeypatch.setattr(registry, "OP_FOLDERS", ())
-    monkeypatch.setattr(KernelGate, "instances", {})
+    """The changes of a port named "toy"."""
     rows = [
-        Replace(Target, "static", "ours"),
-        Replace(Target, "inherited", "ours"),
-        Replace(Target, "new", 1, new=True),
+        replace(Target, "static", "ours"),
+        replace(Target, "inherited", "ours"),
+        replace(Target, "new", 1, new=True),
     ]
     monkeypatch.setitem(sys.modules, "mps_ports.toy._patches", types.SimpleNamespace(table=lambda: rows))
     monkeypatch.setitem(_patching.PORTS, "toy", ("pytest",))
@@ -61,20 +66,20 @@ def test_the_context_manager_unpatches_after_an_error(table):
 
 
 def test_a_missing_target_is_named_and_nothing_changes(table):
-    table.append(Replace(Target, "gone", 1))
+    table.append(replace(Target, "gone", 1))
     with pytest.raises(AttributeError, match=r"Target\.gone"):
         mps_ports.patch("toy")
     assert Target.static() == "original"
 
 
-class Failing(Replace):
-    def apply(self):
-        raise self.replacement
+@change
+def failing(undo, error):
+    raise error
 
 
 @pytest.mark.parametrize("error", [TypeError, KeyboardInterrupt])
 def test_a_change_that_raises_rolls_back_every_port(table, monkeypatch, error):
-    second = [Replace(Target, "static", "second"), Failing(Target, "static", error())]
+    second = [replace(Target, "static", "second"), failing(error())]
     monkeypatch.setitem(sys.modules, "mps_ports.second._patches", types.SimpleNamespace(table=lambda: second))
     monkeypatch.setitem(_patching.PORTS, "second", ("pytest",))
     before = dict(vars(Target))
@@ -109,7 +114,7 @@ def test_a_module_that_refuses_assignment_is_patched_and_restored(table, monkeyp
     module = Frozen("frozen")
     vars(module)["function"] = original
     monkeypatch.setitem(sys.modules, "frozen", module)
-    table.append(Rebind(original, replacement))
+    table.append(rebind(original, replacement))
     with mps_ports.patch("toy"):
         assert module.function is replacement
     assert module.function is original
@@ -138,16 +143,26 @@ def test_an_unknown_port():
         mps_ports.patch("jax")
 
 
-def test_status_names_each_ops_path(mps):
-    status = mps_ports.status()
-    assert status["negative_binomial_log_prob"] == f"Metal kernel on {mps}: it passed its check"
+def test_status_lists_the_work_that_was_done_and_runs_nothing(simulate, mps):
+    for op in (*registry.gates().values(), *registry.autotuners().values()):
+        op.reset()
+    mps_ops.softplus(torch.ones(3, device=mps))
+    report_fast_path("pyg", "Training", "one fused step")
+    with mps_sim.count() as counts:
+        status = mps_ports.status()
+    assert not counts["launch"]
+    assert {name: line for name, line in status.items() if "patched" not in line and "fixed" not in line} == {
+        **{port: status[port] for port in _patching.PORTS if not _patching.is_installed(port)},
+        "pyg fast path: Training": "took the fast path: one fused step",
+        "softplus": f"Metal kernel on {mps}: it passed its check",
+    }
     assert len(repr(status).splitlines()) == len(status)
 
 
 def test_a_change_to_a_module_waits_for_its_import(table, tmp_path, monkeypatch):
     (tmp_path / "awaited.py").write_text("value = 'stock'")
     monkeypatch.syspath_prepend(tmp_path)
-    table.append(WhenImported("awaited", lambda module: [Replace(module, "value", "ours")]))
+    table.append(when_imported("awaited", lambda module: [replace(module, "value", "ours")]))
     finders = list(sys.meta_path)
     with mps_ports.patch("toy"):
         assert "awaited" not in sys.modules
@@ -160,10 +175,92 @@ def test_a_change_to_a_module_waits_for_its_import(table, tmp_path, monkeypatch)
 
 def test_changes_for_spawned_processes_can_be_undone_in_any_order():
     stock, changes = spawn.get_preparation_data, [in_spawned_processes(port) for port in ("pyg", "cuda")]
-    for change in changes:
-        change.apply()
-    changes[0].undo()
-    settings = pickle.dumps(spawn.get_preparation_data("worker")["mps_ports._workers"]._arguments[1])
-    changes[1].undo()
+    for each in changes:
+        each.__enter__()
+    changes[0].__exit__()
+    settings = pickle.dumps(spawn.get_preparation_data("worker")["mps_ports._core.workers"]._arguments[1])
+    changes[1].__exit__()
     assert (b"pyg" in settings, b"cuda" in settings) == (False, True)
     assert spawn.get_preparation_data is stock
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_replacements_of_one_attribute_can_be_undone_in_any_order(seed):
+    generator, before, in_force = random.Random(seed), dict(vars(Target)), {}
+    for value in range(12):
+        in_force[value] = replace(Target, "inherited", value)
+        in_force[value].__enter__()
+        while in_force and (generator.random() < 0.4 or value == 11):
+            in_force.pop(generator.choice(list(in_force))).__exit__()
+            assert Target.inherited == max(in_force, default=Base.inherited)
+    assert dict(vars(Target)) == before
+
+
+def test_a_scope_limits_a_rebinding_to_one_package(monkeypatch):
+    def original(): ...
+
+    modules = [types.ModuleType(name) for name in ("mine", "mine.inner", "mineral")]
+    for module in modules:
+        module.function = original
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    with rebind(original, lambda: None, scope="mine"):
+        assert [module.function is original for module in modules] == [False, False, True]
+    assert all(module.function is original for module in modules)
+
+
+def in_thread(function):
+    """Start a function, and return a future. The thread is a daemon, so that a deadlock fails only its test."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def test_each_threads_block_is_patched_throughout(table, request):
+    interval, before = sys.getswitchinterval(), dict(vars(Target))
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-6)
+
+    def work():
+        for _ in range(300):
+            with mps_ports.patch("toy"):
+                time.sleep(1e-4)
+                assert Target.static == "ours"
+
+    for future in [in_thread(work) for _ in range(4)]:
+        future.result(timeout=60)
+    assert dict(vars(Target)) == before
+
+
+def test_a_port_lasts_until_the_last_block_ends(table):
+    first = mps_ports.patch("toy")
+    first.__enter__()
+    with mps_ports.patch("toy"):
+        first.__exit__()
+        assert Target.static == "ours"
+    assert Target.static() == "original"
+
+
+def test_patching_waits_for_another_threads_import_without_deadlock(table, tmp_path, monkeypatch):
+    """The patch needs a module that another thread is importing, and that module needs the patch's lock."""
+    events = types.SimpleNamespace(importing=threading.Event(), patching=threading.Event())
+    monkeypatch.setitem(sys.modules, "events", events)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "slow_import.py").write_text(
+        "import events, mps_ports\nevents.importing.set()\nevents.patching.wait(20)\n"
+        "mps_ports.unpatch('cuda')\nvalue = 'stock'"
+    )
+    table.append(change(lambda undo: events.patching.set())())
+    table.append(when_imported("slow_import", lambda module: [replace(module, "value", "ours")]))
+    importing = in_thread(lambda: importlib.import_module("slow_import"))
+    assert events.importing.wait(20)
+    in_thread(lambda: mps_ports.patch("toy")).result(timeout=20)
+    assert importing.result(timeout=20).value == "ours"
+    mps_ports.unpatch("toy")
+    assert sys.modules.pop("slow_import").value == "stock"

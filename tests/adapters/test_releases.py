@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from helpers import EACH_PORT, python
-from mps_ports import _releases
-from mps_ports._patching import PORTS, is_installed
+from mps_ports._core import releases as _releases
+from mps_ports._core.patching import PORTS, is_installed
 
 ROOT = Path(__file__).parents[2]
 ROWS = tomllib.loads((ROOT / "ci" / "matrix.toml").read_text())["rows"]
@@ -73,4 +73,4 @@ def test_importing_a_port_warns(tmp_path, port):
     (record := tmp_path / f"{name.replace('-', '_')}-99.0.dist-info").mkdir()
     (record / "METADATA").write_text(f"Name: {name}\nVersion: 99.0\n")
     result = python("-W", "error:mps-ports", "-c", f"import mps_ports.{port}", cwd=tmp_path)
-    assert f"UserWarning: mps-ports: {name} 99.0 is untested" in result.stderr
+    assert f"PortWarning: mps-ports: {name} 99.0 is untested" in result.stderr

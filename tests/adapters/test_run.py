@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from helpers import needs, python, python_with_mps
-from mps_ports._run import hint as hints
-from mps_ports._run import loaders
+from mps_ports._cli.run import hint as hints
+from mps_ports._cli.run import loaders
+from mps_ports._core.changes import together
 
 REPORT = "import json, sys; print(json.dumps([__name__, sys.argv[1:], sys.path[0], 'torch' in sys.modules]))\n"
 
@@ -133,7 +134,7 @@ def test_a_framework_that_cannot_be_patched_runs_unpatched(run, options, before,
 
 WORKERS = """
 import multiprocessing, sys
-from mps_ports._patching import waiting
+from mps_ports._core.patching import waiting
 
 def report(depth):
     print(*waiting, "torch" in sys.modules, flush=True)
@@ -155,9 +156,9 @@ def test_workers_and_their_workers_get_the_same_patches(run, program):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_loader_that_cannot_be_pickled_loads_without_workers(request, capsys):
-    for change in loaders.table():
-        change.apply()
-        request.addfinalizer(change.undo)
+    changes = together(loaders.table())
+    changes.__enter__()
+    request.addfinalizer(changes.__exit__)
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
     loader = torch.utils.data.DataLoader(range(4), 2, collate_fn=lambda batch: sum(batch), **options)
     assert [*loader, *loader] == [1, 5, 1, 5]
@@ -168,7 +169,7 @@ LATE_PATCHES = """
 import sys, mps_ports
 with mps_ports.patch("cuda"):
     import torch
-from mps_ports._patching import applied
+from mps_ports._core.patching import applied
 print(*applied)
 
 class Head(torch.nn.Module):
@@ -208,9 +209,6 @@ def hint(mps, capsys, monkeypatch):
     before = allocated()
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: max(0, allocated() - before))
     monkeypatch.setattr("atexit.register", at_exit.append)
-    changes = hints.table()
-    for change in changes:
-        change.apply()
 
     def lines_before_and_after_exit():
         early = capsys.readouterr().err.count("mps-ports run --cuda")
@@ -218,9 +216,8 @@ def hint(mps, capsys, monkeypatch):
             function()
         return early, capsys.readouterr().err.count("mps-ports run --cuda")
 
-    yield lines_before_and_after_exit
-    for change in changes:
-        change.undo()
+    with together(hints.table()):
+        yield lines_before_and_after_exit
 
 
 FORWARD = "[nn.Linear(1, 1).to(device)(torch.ones(1).to(device)) for _ in range(2)]"

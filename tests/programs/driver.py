@@ -3,6 +3,7 @@
 Its one argument is JSON with the fields of ``Job``. It writes ``report.json`` in the working folder.
 """
 
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -80,12 +81,11 @@ def draw_random_numbers_on_the_cpu():
 
 
 def record(report, max_steps):
-    """Note each of our kernels that is launched, each ``nll_loss`` with its device, and the first gradient."""
-    launch, nll_loss = Library.launch, torch.nn.functional.nll_loss
+    """Count our kernels' launches, and note each ``nll_loss`` with its device, and each program's first gradient."""
+    launch, nll_loss, gradients = Library.launch, torch.nn.functional.nll_loss, []
 
     def recorded_launch(library, name, *args, **kwargs):
-        if name not in report["kernels"]:
-            report["kernels"].append(name)
+        report["kernels_by_program"][-1][name] += 1
         return launch(library, name, *args, **kwargs)
 
     def recorded_loss(*args):
@@ -97,16 +97,17 @@ def record(report, max_steps):
         return loss
 
     def save_first_gradient(optimizer, *_):
-        if len(report["losses"]) == 1:
+        if report["losses"] and len(gradients) < report["programs"]:
             grads = [p.grad.cpu().flatten() for p in optimizer.param_groups[0]["params"] if p.grad is not None]
-            torch.save(torch.cat(grads), "gradient.pt")
+            gradients.append(torch.cat(grads))
+            torch.save(gradients, "gradients.pt")
 
     register_optimizer_step_pre_hook(save_first_gradient)
     Library.launch, torch.nn.functional.nll_loss = recorded_launch, recorded_loss
 
 
 def main(job):
-    report = {"kernels": [], "losses": [], "devices": [], "programs": 0}
+    report = {"kernels_by_program": [], "losses": [], "devices": [], "programs": 0}
     record(report, job.max_steps)
     draw_random_numbers_on_the_cpu()
     if job.start_method:
@@ -119,6 +120,9 @@ def main(job):
         mock.patch("cv2.waitKey", return_value=-1).start()  # The demo waits for a key after each image.
     for command in job.commands:
         report["programs"] += 1
+        report["kernels_by_program"].append(collections.Counter())
+        # Each program imports its own copy of the module that the programs in pyg/ share.
+        sys.modules.pop("training", None)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         with contextlib.suppress(Enough):
@@ -131,6 +135,7 @@ def main(job):
             except SystemExit as stop:
                 if stop.code:
                     raise
+    report["kernels"] = sorted(set().union(*report["kernels_by_program"]))
     Path("report.json").write_text(json.dumps(report))
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,15 +23,10 @@ TOLERANCE = 8e-2
 
 
 @pytest.fixture
-def examples(tmp_path, request):
+def examples(tmp_path, pyg_examples):
     """A copy of the examples' folder, since they write their processed data beside it."""
-    from torch_geometric import typing
-
-    if not hasattr(typing, "WITH_FPS"):
-        pytest.skip("these are the examples of PyG 2.8")
-    folder = os.environ.get("MPS_PORTS_TEST_PYG_EXAMPLES") or request.getfixturevalue("real_data") / "pyg_examples"
     (tmp_path / "examples").mkdir()
-    for script in Path(folder).glob("*.py"):
+    for script in pyg_examples.glob("*.py"):
         shutil.copy(script, tmp_path / "examples")
     return tmp_path / "examples"
 
@@ -65,7 +59,7 @@ def scores(run):
 def assert_equal_training(on_mps, on_cpu):
     assert ({*on_mps.devices}, {*on_cpu.devices}) == ({"mps"}, {"cpu"})
     assert {"fps", "radius"} <= {word for kernel in on_mps.kernels for word in kernel.split("_")}
-    gradients = (torch.load(run.folder / "gradient.pt") for run in (on_mps, on_cpu))
+    gradients = (torch.load(run.folder / "gradients.pt")[0] for run in (on_mps, on_cpu))
     assert relative_error(*gradients) < TOLERANCE
     assert on_mps.losses[0] == pytest.approx(on_cpu.losses[0], rel=1e-4)  # It differs by 3e-6.
     assert on_mps.losses[1] == pytest.approx(on_cpu.losses[1], rel=5e-3)  # It differs by 7e-4, and has fallen by 2e-2.

@@ -14,7 +14,7 @@ import torch
 
 import mps_ports
 from helpers import relative_error
-from mps_ports._extras import exists
+from mps_ports._core.extras import exists
 
 cv2 = pytest.importorskip("cv2")
 
@@ -142,6 +142,41 @@ def test_pixeltables_from_pretrained_needs_only_the_yolox_patch(mps, coco, weigh
         actual = detect(mps.type)
     assert all(image["labels"] for image in expected)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+# The patch changes only the head. With the one call of ``port``, every layer is ours.
+PORTED_SCRIPT = f"""
+import sys, torch
+from yolox.config import YoloxConfig
+from yolox.models import Yolox
+from mps_ports.yolox import port
+weights, task, *images = sys.argv[1:]
+device = "cuda" if torch.cuda.is_available() else "cpu"
+yolox = Yolox.from_pretrained(weights, YoloxConfig("narrow", depth=0.33, width={WIDTH}, test_size=(64, 64)), device)
+model = port(yolox.module) if device == "cuda" else yolox.module
+if task == "detect":
+    with torch.no_grad():
+        result = yolox(images, threshold=0.3)
+else:
+    batch, labels = 255 * torch.rand(2, 3, 64, 64), torch.tensor([[[1.0, 30, 30, 40, 30]]] * 2)
+    model.train()(batch.to(device), labels.to(device))["total_loss"].backward()
+    result = torch.cat([parameter.grad.cpu().flatten() for parameter in model.parameters()])
+torch.save(result, f"{{task}}_{{device}}.pt")
+"""
+
+
+@PIXELTABLE
+def test_a_program_that_ports_its_model_runs_our_convolutions(drive, coco, weights, tmp_path, yolox_kernels):
+    (script := tmp_path / "ported.py").write_text(PORTED_SCRIPT)
+    commands = [[script, weights, "detect", coco / "val2017" / "0.png"], [script, weights, "train"]]
+    run = drive("both", *(["--only", "yolox", *c] for c in commands), *(["--cuda", *c] for c in commands))
+    *_, detection, training = run.kernels_by_program
+    # A kernel's first-use check launches it only a few times, and the driver does not see a launch that is replayed.
+    assert min(detection["conv2d"], training["pointwise"], training["pointwise_backward"]) > 12
+    results = {path.stem: torch.load(path) for path in run.folder.glob("*.pt")}
+    assert results["detect_cpu"][0]["labels"]
+    torch.testing.assert_close(results["detect_cuda"], results["detect_cpu"], rtol=1e-3, atol=1e-3)
+    assert relative_error(results["train_cuda"], results["train_cpu"]) < 4e-4  # It is 4e-5.
 
 
 @PIXELTABLE

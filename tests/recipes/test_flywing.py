@@ -170,7 +170,7 @@ def test_slices_that_are_labelled_as_channels_get_a_hint(tmp_path, capsys, count
 
 
 @pytest.mark.parametrize("patch", [(4, 24, 24), (4, 8, 8), (16, 16), (24, 24)])
-def test_each_small_patch_has_a_hidden_voxel_or_its_loss_would_be_nan(patch):
+def test_each_small_patch_has_a_masked_voxel_or_its_loss_would_be_nan(patch):
     stack = tiff.Stack(image(1, 1, 8, 64, 64))
     config = tutorial.configuration(stack, tutorial.Settings(patch), 0, {}).algorithm_config.n2v_config
     *_, mask = N2VManipulate(config, device="cpu")(torch.rand(3000, 1, *patch))

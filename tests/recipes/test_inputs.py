@@ -65,7 +65,7 @@ def test_results_inside_the_data_are_left_out(tmp_path, out, capsys):
     assert "because of --out" in capsys.readouterr().out
 
 
-def test_only_litter_is_skipped_without_a_word(tmp_path, capsys, monkeypatch):
+def test_only_system_files_are_skipped_without_a_word(tmp_path, capsys, monkeypatch):
     data = tmp_path / "data"
     make(data, "b.png", "a/c.png", "notes.doc", ".secret.png", "._b.png", ".DS_Store", "__MACOSX/b.png", "Thumbs.db")
     make(tmp_path, "elsewhere/d.png")

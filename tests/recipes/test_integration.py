@@ -1,6 +1,7 @@
 """The scvi-integration recipe, from a user's file to its results."""
 
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ pytest.importorskip("scvi")
 
 
 import anndata
+import matplotlib.pyplot as plt
+import scanpy as sc
 from scvi.model import SCVI
 
 from helpers import python
@@ -52,7 +55,7 @@ def test_batches_mix_and_cell_types_stay_apart_as_with_stock(recipe, mps, monkey
     SCVI.setup_anndata(adata, batch_key="batch")
     model, plan = SCVI(adata), {"lr": settings.learning_rate, "n_epochs_kl_warmup": settings.warm_up_epochs}
     model.train(settings.epochs, accelerator="cpu", plan_kwargs=plan, enable_progress_bar=False)
-    stock = embedding.score(model.get_latent_representation(), adata.obs["batch"], adata.obs["cell_type"])
+    stock = embedding.score(model.get_latent_representation(), adata.obs["batch"], adata.obs["cell_type"], mps)
     assert ours["device"] == mps.type
     # Over five seeds, the mixing was 0.91 to 0.95 for the port and 0.87 to 0.96 for stock.
     assert ours["before"]["batch_mixing"] < 0.1
@@ -81,11 +84,60 @@ def test_a_users_file_gives_a_table_and_a_model_that_stock_loads(recipe, adata, 
     table, result = pd.read_csv(OUT / "latent.csv", keep_default_na=False), anndata.read_h5ad(OUT / "integrated.h5ad")
     assert table["cell"].tolist() == ["'=1+1", *adata.obs_names[1:59]]
     assert table["batch"].tolist() == adata.obs["batch"].tolist()[:59]
-    assert (adata.layers["counts"][:59, adata.var_names.get_indexer(result.var_names)] != result.X).nnz == 0
-    assert result.n_vars == 25
-    latent = SCVI.load(OUT / "model", result, accelerator="cpu").get_latent_representation()
+    assert (adata.layers["counts"][:59] != result.X).nnz == 0
+    used = result[:, result.var["highly_variable"]].copy()
+    assert used.n_vars == 25
+    latent = SCVI.load(OUT / "model", used, accelerator="cpu").get_latent_representation()
     np.testing.assert_allclose(result.obsm["X_scVI"], latent, atol=1e-5)
     np.testing.assert_allclose(table.iloc[:, 2:], latent, rtol=1e-4, atol=1e-5)
+
+
+def test_the_analysis_goes_on_from_the_result(recipe, adata):
+    adata.obs["leiden"], adata.var["highly_variable"], adata.var["symbol"] = adata.obs["cell_type"], True, "s"
+    adata.obsm["X_umap"], adata.varm["loadings"], adata.obsp["contacts"] = np.ones((60, 2)), np.eye(40), np.eye(60)
+    adata.raw = adata
+    adata.write_h5ad("cells.h5ad")
+    assert recipe(*OWN, "--genes", 25) is None
+    result = anndata.read_h5ad(OUT / "integrated.h5ad")
+    for kept, original in [
+        (result.layers["counts"].toarray(), adata.layers["counts"].toarray()),
+        (result.layers["X_input"].toarray(), adata.X.toarray()),
+        (result.raw.X.toarray(), adata.X.toarray()),
+        (result.obs["leiden_input"], adata.obs["leiden"]),
+        (result.var[["highly_variable_input", "symbol"]], adata.var),
+        (result.obsm["X_umap_input"], adata.obsm["X_umap"]),
+        (result.varm["loadings"], adata.varm["loadings"]),
+        (result.obsp["contacts"], adata.obsp["contacts"]),
+    ]:
+        np.testing.assert_array_equal(kept, original)
+
+    # For so few cells, scanpy's own search is exact too.
+    stock = sc.pp.neighbors(result, use_rep="X_scVI", copy=True)
+    np.testing.assert_allclose(*(each.obsp["connectivities"].toarray() for each in (result, stock)), atol=1e-4)
+    assert result.obs["leiden"].nunique() == metrics()["clusters"] > 1
+    unused_gene = result.var_names[~result.var["highly_variable"]][0]
+    panels = sc.pl.umap(result, color=[unused_gene, "leiden"], show=False)
+    assert [panel.get_title() for panel in panels] == [unused_gene, "leiden"]
+    plt.close("all")
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        sc.tl.leiden(result, resolution=5, key_added="fine")
+    assert result.obs["fine"].nunique() > metrics()["clusters"]
+
+    # The score draws noise. Over 20 draws it was within 3%, and that of the training cells is 14% away.
+    model = SCVI.load(OUT / "model", result[:, result.var["highly_variable"]].copy(), accelerator="cpu")
+    held_out = np.random.default_rng(0).permutation(60)[54:]
+    assert metrics()["held_out_loss"] == pytest.approx(-float(model.get_elbo(indices=held_out)), rel=0.05)
+
+
+@pytest.mark.parametrize("genes", [40, 30])
+def test_counts_in_raw_bring_all_of_its_genes(recipe, adata, genes, capsys):
+    adata.raw = anndata.AnnData(adata.layers.pop("counts"), var=adata.var)
+    adata.var["mine"] = 1
+    adata[:, :genes].write_h5ad("cells.h5ad")
+    found, _ = cells.load(cells.Source(Path("cells.h5ad"), None, cells.Columns("batch")), quick=False)
+    assert (found.X != adata.raw.X).nnz == 0
+    assert ("X_input" in found.layers) == ("mine" in found.var) == (genes == 40)
+    assert ("left out of the result" in capsys.readouterr().out) == (genes == 30)
 
 
 @pytest.mark.parametrize("where", ["mps", "cpu"])
@@ -98,6 +150,7 @@ def test_a_resumed_run_gives_what_an_unbroken_one_does(recipe, adata, mps, where
     for _ in range(2):
         assert recipe(*command, "--epochs", 3, "--resume") is None
         assert (OUT / "latent.csv").read_text() == Path("unbroken/latent.csv").read_text()
+        assert metrics()["held_out_loss"] == metrics(Path("unbroken"))["held_out_loss"]
     assert recipe(*command) is None
     assert len(torch.load(OUT / "earlier-runs/1/latest.pt", map_location="cpu")["losses"]) == 3
 
@@ -108,9 +161,9 @@ def test_genes_are_ranked_within_batches_whatever_their_names():
     # These vary much among the cells of each batch, and the next ten only between batches.
     counts[:, :10] = 40 * (np.random.default_rng(0).random((400, 10)) < 0.1)
     counts[:, 10:20] = 1 + 40 * (adata.obs[["batch"]].to_numpy() == "Batch 1")
-    adata.X, adata.var["number"], adata.var_names = type(adata.X)(counts), range(200), ["same"] * 200
+    adata.X, adata.var_names = type(adata.X)(counts), ["same"] * 200
     adata.obs["batch"] = pd.Categorical(["tiny", *adata.obs["batch"][1:]])
-    assert cells.with_chosen_genes(adata, "batch", 10).var["number"].tolist() == list(range(10))
+    assert cells.choose(adata, "batch", 10)[1].tolist() == list(range(10))
 
 
 @pytest.mark.parametrize(

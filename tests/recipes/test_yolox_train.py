@@ -13,13 +13,14 @@ import pytest
 import torch
 
 import mps_sim
-from helpers import python
+from helpers import python, relative_error
 
 config = pytest.importorskip("yolox.config")
 
 from PIL import Image  # noqa: E402
 from yolox.utils import ModelEMA  # noqa: E402
 
+import small_yolox  # noqa: E402
 from mps_ports.yolox import Detector, build_model  # noqa: E402
 from mps_recipes.yolox_train import shapes, training, tutorial  # noqa: E402
 from mps_recipes.yolox_train.average import Average  # noqa: E402
@@ -93,6 +94,26 @@ def test_stock_yolox_loads_a_fine_tuned_checkpoint(train, data, tmp_path):
     earlier = Path("out/latest_ckpt.pth").read_bytes()
     assert train("--quick", "--epochs", 1, "--out", "out") is None
     assert Path("out/earlier-runs/1/latest_ckpt.pth").read_bytes() == earlier
+
+
+def test_our_kernels_train_and_evaluate_as_the_cpu_does(train, simulate, yolox_kernels):
+    """Nano has depthwise layers too, and so needs every kind of kernel."""
+    torch.save({"model": small_yolox.build().state_dict()}, "start.pth")
+    options = ("--weights", "start.pth", "--size", 64, "--epochs", 1, "--batch-size", 7, "--workers", 0)
+    with mps_sim.count() as counts:
+        assert train(*options, "--out", "mps") is None
+    # A kernel's first-use check launches it only a few times.
+    kernels = ("conv2d", "separable_conv2d", "pointwise_backward", "channel_layers_backward")
+    assert min(counts["kernel"][name] for name in kernels) > 30
+    assert train(*options, "--out", "cpu", "--device", "cpu") is None
+    actual, expected = (torch.load(f"{device}/latest_ckpt.pth") for device in ("mps", "cpu"))
+    assert actual["history"][0] == pytest.approx(expected["history"][0], rel=1e-4)
+    # After one step, the optimiser's momentum is the gradient.
+    gradients = [
+        torch.cat([state["momentum_buffer"].cpu().flatten() for state in saved["optimizer"]["state"].values()])
+        for saved in (actual, expected)
+    ]
+    assert relative_error(*gradients) < 3e-4  # It is 3e-5.
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(train, simulate, monkeypatch, capsys):

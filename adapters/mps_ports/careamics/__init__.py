@@ -4,17 +4,12 @@ from typing import TYPE_CHECKING
 
 # This comes first, because it names the extra to install if CAREamics is missing.
 from ._compat import IS_CURRENT
-from ._port import port
+from ._in_place import port
 
 if TYPE_CHECKING:
     from ._careamist import CAREamistMPS
 
 __all__ = ["CAREamistMPS", "port"]
-
-if IS_CURRENT:
-    from ._old_pickles import register_old_modules
-
-    register_old_modules()
 
 
 def __getattr__(name: str) -> "type[CAREamistMPS]":

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from careamics.careamist import CAREamist
@@ -13,16 +13,13 @@ from careamics.utils.reshape_array import reshape_array
 
 from mps_ops.runtime import is_out_of_memory
 
-from .._fallback import report_fallback
-from .._patching import patch
+from .._core.fallback import NotCovered, report_fallback
+from .._core.patching import patch
+from ._in_place import port
 from ._network.geometry import Geometry
-from ._port import port
 from ._prediction.datamodule import PlannedDataModule
 from ._prediction.hooks import predicts_in_tiles
-
-if TYPE_CHECKING:
-    from careamics.config.configuration import Configuration
-    from careamics.lightning.modules import CAREamicsModule
+from ._upstream import require_tiling_methods
 
 # Arrays or paths. With upstream's ``loading`` argument, a source may be anything that the user's loader reads.
 Images = np.ndarray | str | Path | Sequence[np.ndarray | str | Path]
@@ -47,9 +44,10 @@ class CAREamistMPS(CAREamist):
     without seams.
     """
 
-    def _load_model(self, *arguments: object, **options: object) -> tuple["Configuration", "CAREamicsModule"]:
-        config, module = super()._load_model(*arguments, **options)
-        return config, port(module)
+    @functools.wraps(CAREamist.__init__)  # type: ignore[misc]
+    def __init__(self, *arguments: object, **options: object) -> None:
+        super().__init__(*arguments, **options)
+        port(self.model)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Port the model again after loading, since a ported model is pickled as upstream's."""
@@ -152,6 +150,11 @@ class CAREamistMPS(CAREamist):
         # Upstream's default overlap has two sides, so it does not describe 3-D tiles.
         is_complete = size is not None and overlap is not None and (len(size), tuple(overlap)) != (3, _DEFAULT_OVERLAP)
         if is_complete or not predicts_in_tiles(self.model):
+            return options
+        try:
+            require_tiling_methods(super())
+        except NotCovered as reason:
+            report_fallback("careamics", "Planning the tiles", reason)
             return options
         named_size = None if size is None else tuple(size)
         if size is None:

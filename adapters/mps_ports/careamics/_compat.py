@@ -3,15 +3,16 @@
 import importlib
 import importlib.util
 import sys
+from typing import Any
 
-from .._extras import require
-from .._releases import warn_if_untested
+from .._core.extras import require
+from .._core.releases import warn_if_untested
 
 require("careamics", "careamics")
 warn_if_untested("careamics")
 
 
-def _find_classes(*paths: str) -> tuple[type, ...]:
+def _find_classes(*paths: str) -> tuple[Any, ...]:
     """Return the classes at those of the dotted ``paths``, below ``careamics``, whose module this release has."""
     classes = []
     for path in paths:
@@ -35,6 +36,7 @@ def _find_loaded_classes(*paths: str) -> tuple[type, ...]:
     return tuple(found for found in classes if found is not None)
 
 
+(CONV_BLOCK,) = _find_classes("models.unet.layers.Conv_Block") or _find_classes("models.layers.Conv_Block")
 (MAX_BLUR_POOL,) = _find_classes("models.unet.layers.MaxBlurPool") or _find_classes("models.layers.MaxBlurPool")
 # The classes that hide Noise2Void's blind spots in a batch. The first releases have none: they mask in the loader.
 MASKERS = _find_classes(
@@ -53,5 +55,6 @@ MICROSPLIT_DATASETS = _find_loaded_classes(
 )
 # Whether the installed release has the API that began with careamics 0.2.
 IS_CURRENT = bool(LIGHTNING_MODULES)
-# The UNet's decoder, in the releases whose order of layers we know.
+# The UNet's encoder and decoder, in the releases whose order of layers we know.
+UNET_ENCODERS = _find_classes("models.unet.unet.UnetEncoder") if IS_CURRENT else ()
 UNET_DECODERS = _find_classes("models.unet.unet.UnetDecoder") if IS_CURRENT else ()

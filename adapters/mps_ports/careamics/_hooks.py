@@ -8,25 +8,33 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.data import CareamicsDataModule
 from careamics.lightning.modules import CAREamicsModule
 
-from .._fallback import report_fallback
-from .._wrapping import Method, wrapped
+from .._core.fallback import NotCovered, report_fallback, report_fast_path
+from .._core.guard import is_original
+from .._core.wrapping import Method, wrapped
+from ._compat import LIGHTNING_MODULES
 from ._data.checks import check_images
 from ._data.upload import hide_upload_override
 from ._prediction import hooks as prediction
 from ._training import hooks as training
 from ._training import masking, step_logs
 
+# The base class of CAREamics' modules, which its releases take from two packages of Lightning.
+_LIGHTNING_MODULE = next(base for base in LIGHTNING_MODULES[0].__mro__ if base.__name__ == "LightningModule")
+
 
 def _careamics_datamodule(module: CAREamicsModule) -> CareamicsDataModule | None:
     """Return the trainer's data module, or None if the user brings their own data loading."""
-    datamodule = getattr(module._trainer, "datamodule", None)
+    datamodule = getattr(training.trainer_of(module), "datamodule", None)
     return datamodule if isinstance(datamodule, CareamicsDataModule) else None
 
 
 def _prepare_data(upstream: Method, module: CAREamicsModule) -> None:
     upstream(module)
     if datamodule := _careamics_datamodule(module):
-        check_images(datamodule, supervised=not hasattr(module, "n2v_manipulate"))
+        try:
+            check_images(datamodule, supervised=not hasattr(module, "n2v_manipulate"))
+        except NotCovered as reason:
+            report_fallback("careamics", "Checking the images", reason)
 
 
 def _setup(upstream: Method, module: CAREamicsModule, stage: str) -> None:
@@ -41,14 +49,15 @@ def _transfer_batch_to_device(
     """Upload only the images. Lightning would also upload each number of their metadata, and wait for every copy."""
     if device.type == "cpu":
         return upstream(module, batch, device, dataloader_idx)
-    if not upstream.__qualname__.startswith("DataHooks."):
+    if not is_original(_LIGHTNING_MODULE, "transfer_batch_to_device", upstream):
         report_fallback("careamics", "Uploading a batch", "the module has its own transfer_batch_to_device")
         return upstream(module, batch, device, dataloader_idx)
     if not (isinstance(batch, tuple | list) and all(isinstance(region, ImageRegionData) for region in batch)):
         report_fallback("careamics", "Uploading a batch", "it does not come from a CAREamics dataset")
         return upstream(module, batch, device, dataloader_idx)
 
-    predicting = module._trainer is not None and module.trainer.predicting
+    report_fast_path("careamics", "Uploading a batch", "only the images, without their metadata")
+    predicting = getattr(training.trainer_of(module), "predicting", False)
     if predicting and prediction.predicts_in_tiles(module):
         return batch  # The predictor uploads one tile at a time.
     masker = None if predicting else masking.ported_masker(module)

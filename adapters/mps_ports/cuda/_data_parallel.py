@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import DataParallel
-from torch.utils._pytree import tree_map_only
 
-from .._changes import Change
-from .._wrapping import Method, wrapping_changes
+from .._core.changes import Change
+from .._core.wrapping import Method, wrapping_changes
+from . import _upstream
 from ._devices import check_only_gpu
 
 
@@ -19,12 +19,13 @@ def _init(
     upstream(parallel, module.to("mps"), device_ids, *args, **kwargs)
 
 
-def _forward(upstream: Method, parallel: DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
-    if all(parameter.is_mps for parameter in parallel.parameters()):
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("mps"), (args, kwargs))
-    return upstream(parallel, *args, **kwargs)
-
-
 def changes() -> list[Change]:
     """Return the rows for ``DataParallel``."""
-    return wrapping_changes(DataParallel, {"__init__": _init, "forward": _forward})
+    tree_map_only = _upstream.TREE_MAP_ONLY.find()
+
+    def forward(upstream: Method, parallel: DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
+        if all(parameter.is_mps for parameter in parallel.parameters()):
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("mps"), (args, kwargs))
+        return upstream(parallel, *args, **kwargs)
+
+    return wrapping_changes(DataParallel, {"__init__": _init, "forward": forward}) if tree_map_only else []

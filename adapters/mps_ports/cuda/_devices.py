@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._wrapping import Method
+from .._core.wrapping import Method
 
 _CUDA_NAME = re.compile(r"cuda(?::(\d+))?")
 

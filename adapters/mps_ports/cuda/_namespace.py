@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._changes import Change
-from .._mac import this_mac
-from .._views import View
-from .._wrapping import Method
-from ._audience import is_program
+from .._core.changes import Change
+from .._core.mac import this_mac
+from .._core.views import view
+from .._core.wrapping import Method
+from . import _upstream
 from ._devices import cannot_map, check_only_gpu
-from ._stand_ins import WrapFunction, stand_in_class
+from ._emulation import is_user_code
+from ._stand_ins import stand_in_class
 from ._streams import Event, Stream
 from ._tensor_types import TENSOR_TYPES, tensor_type
 
@@ -41,8 +42,8 @@ def _for_one_gpu(name: str, function: Callable[[], object]) -> Callable[..., obj
     return call
 
 
-class _Gauge:
-    """A figure of memory in bytes. ``mps`` records no peak, so ours is the highest value that has been read."""
+class _MemoryCounter:
+    """A count of bytes. ``mps`` records no peak, so ours is the highest value that has been read."""
 
     def __init__(self, read: Callable[[], int]) -> None:
         self._read, self._peak = read, 0
@@ -80,17 +81,18 @@ def _free_and_total_memory() -> tuple[int, int]:
     return max(0, total - torch.mps.driver_allocated_memory()), total
 
 
-def _memory_figures() -> dict[str, Callable[..., object]]:
-    allocated, reserved = _Gauge(torch.mps.current_allocated_memory), _Gauge(torch.mps.driver_allocated_memory)
+def _memory_functions() -> dict[str, Callable[..., object]]:
+    allocated = _MemoryCounter(torch.mps.current_allocated_memory)
+    reserved = _MemoryCounter(torch.mps.driver_allocated_memory)
 
     def reset_peaks() -> None:
         allocated.reset()
         reserved.reset()
 
     def statistics() -> dict[str, int]:
-        gauges = {"allocated_bytes": allocated, "active_bytes": allocated, "reserved_bytes": reserved}
-        current = {f"{name}.all.current": gauge.current() for name, gauge in gauges.items()}
-        return current | {f"{name}.all.peak": gauge.peak() for name, gauge in gauges.items()}
+        counters = {"allocated_bytes": allocated, "active_bytes": allocated, "reserved_bytes": reserved}
+        current = {f"{name}.all.current": counter.current() for name, counter in counters.items()}
+        return current | {f"{name}.all.peak": counter.peak() for name, counter in counters.items()}
 
     def summary(device: Any = None, abbreviated: bool = False) -> str:
         return f"mps: {allocated.current() / 2**20:.0f} MiB allocated, {reserved.current() / 2**20:.0f} MiB reserved"
@@ -112,6 +114,12 @@ def _memory_figures() -> dict[str, Callable[..., object]]:
     return {name: _for_one_gpu(name, figure) for name, figure in figures.items()} | {"memory_summary": summary}
 
 
+def _default_generator() -> dict[str, object]:
+    if (get := _upstream.DEFAULT_GENERATOR.find()) is None:
+        return {}
+    return {"initial_seed": get().initial_seed, "default_generators": (get(),)}
+
+
 def _mapped() -> dict[str, object]:
     """Return the stand-in for each name that ``mps`` can serve."""
     default_stream = Stream()
@@ -128,7 +136,7 @@ def _mapped() -> dict[str, object]:
     return {
         **{name: _for_one_gpu(name, function) for name, function in taking_a_device.items()},
         **{name: tensor_type(name) for name in TENSOR_TYPES},
-        **_memory_figures(),
+        **_memory_functions(),
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "device_count": lambda: 1,
@@ -148,8 +156,7 @@ def _mapped() -> dict[str, object]:
         "manual_seed_all": lambda seed: torch.mps.manual_seed(int(seed)),
         "seed": torch.mps.seed,
         "seed_all": torch.mps.seed,
-        "initial_seed": lambda: torch.mps._get_default_mps_generator().initial_seed(),
-        "default_generators": (torch.mps._get_default_mps_generator(),),
+        **_default_generator(),
         "get_rng_state_all": lambda: [torch.mps.get_rng_state()],
         "set_rng_state": lambda new_state, device=None: torch.mps.set_rng_state(new_state.cpu()),
         "set_rng_state_all": lambda new_states: torch.mps.set_rng_state(next(iter(new_states)).cpu()),
@@ -186,7 +193,7 @@ def _name_unmapped_call(stock: Method) -> None:
         stock()
     except (AssertionError, RuntimeError) as error:
         for frame, line_number in traceback.walk_stack(sys._getframe()):
-            if is_program(frame):
+            if is_user_code(frame):
                 call = linecache.getline(frame.f_code.co_filename, line_number).strip() or frame.f_code.co_name
                 error.add_note(str(cannot_map(f"`{call}`", "it uses CUDA in a way that is not covered")))
                 break
@@ -197,7 +204,7 @@ def changes() -> Iterator[Change]:
     """Yield the program's view of ``torch.cuda``, and of the submodules that offer the same names."""
     values = _refusals() | _mapped()
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
-        yield View(module, values, is_program)
+        yield view(module, values, is_user_code)
     labels = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _ignore)
-    yield View(torch.cuda.nvtx, {**labels, "range": _ignore_block}, is_program)
-    yield WrapFunction(torch.cuda, "_lazy_init", _name_unmapped_call)
+    yield view(torch.cuda.nvtx, {**labels, "range": _ignore_block}, is_user_code)
+    yield from _upstream.LAZY_INIT.wrap(_name_unmapped_call)

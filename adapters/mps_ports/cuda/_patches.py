@@ -1,14 +1,14 @@
 """What ``patch("cuda")`` changes."""
 
-from .._changes import Change
-from .._workers import in_spawned_processes
+from .._core.changes import Change
+from .._core.workers import in_spawned_processes
 from . import _amp, _data_parallel, _lightning, _namespace, _tensor_types, _tensors
-from ._audience import can_stand_in
+from ._emulation import can_emulate_cuda
 
 
 def table() -> list[Change]:
     """Return every change, none of them applied yet. Where there is CUDA, or no ``mps``, there are none."""
-    if not can_stand_in():
+    if not can_emulate_cuda():
         return []
     parts = (_tensors, _tensor_types, _amp, _namespace, _data_parallel, _lightning)
     return [*(change for part in parts for change in part.changes()), in_spawned_processes("cuda")]

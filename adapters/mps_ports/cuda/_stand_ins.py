@@ -5,11 +5,12 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import FunctionType, MethodType
 from typing import Any
 
-from .._changes import Replace
-from .._wrapping import Method
+from .._core.changes import change, replace
+from .._core.wrapping import Method
 
 
 class _Function:
@@ -42,29 +43,17 @@ class _Function:
         return self._stock.__reduce__()
 
 
-class WrapFunction(Replace):
-    """A row of the patch table that wraps one of torch's functions or methods.
-
-    Args:
-        owner: The module or class.
-        name: The function's name.
-        wrapper: It is called as ``wrapper(torch_function, *args, **kwargs)``.
-    """
-
-    def __init__(self, owner: object, name: str, wrapper: Method) -> None:
-        self._stock = getattr(owner, name)
-        super().__init__(owner, name, _Function(self._stock, wrapper))
-        # TorchScript finds its operators by the function's id. torch 2.16 has no TorchScript.
-        self._operators: dict[int, str] = getattr(sys.modules.get("torch.jit._builtins"), "_get_builtin_table", dict)()
-
-    def apply(self) -> None:
-        super().apply()
-        if id(self._stock) in self._operators:
-            self._operators[id(self.replacement)] = self._operators[id(self._stock)]
-
-    def undo(self) -> None:
-        self._operators.pop(id(self.replacement), None)
-        super().undo()
+@change
+def wrap_function(undo: ExitStack, owner: object, name: str, wrapper: Method) -> None:
+    """Wrap a function or method of torch's, which is then called as ``wrapper(torch_function, *args, **kwargs)``."""
+    stock = getattr(owner, name)
+    ours = _Function(stock, wrapper)
+    # TorchScript finds its operators by the function's id. torch 2.16 has no TorchScript.
+    operators: dict[int, str] = getattr(sys.modules.get("torch.jit._builtins"), "_get_builtin_table", dict)()
+    undo.enter_context(replace(owner, name, ours))
+    if id(stock) in operators:
+        operators[id(ours)] = operators[id(stock)]
+        undo.callback(operators.pop, id(ours))
 
 
 class _StandIn(type):

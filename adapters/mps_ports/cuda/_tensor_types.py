@@ -1,15 +1,16 @@
 """The older way to name a device: ``torch.cuda.FloatTensor`` and its kin."""
 
 import re
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._changes import Change, Replace
-from .._wrapping import Method
+from .._core.changes import Change, change, replace
+from .._core.wrapping import Method
 from ._devices import cannot_map, check_only_gpu
-from ._stand_ins import WrapFunction, stand_in_class
+from ._stand_ins import stand_in_class, wrap_function
 
 TENSOR_TYPES = [f"{kind}Tensor" for kind in "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()]  # noqa: SIM905
 _GPU_TYPE_NAME = re.compile(r"torch\.(?:cuda|mps)\.(\w+Tensor)")
@@ -46,45 +47,38 @@ def tensor_type(name: str) -> type:
 
 def _new_on_gpu(cls: type[Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Build ``torch.Tensor(...)`` on ``mps``. A subclass, or a tensor made from another, keeps torch's own way."""
-    tensor: Tensor = torch._C.TensorBase.__new__(cls, *args, **kwargs)
+    tensor: Tensor = super(Tensor, cls).__new__(cls, *args, **kwargs)
     return tensor if cls is not Tensor or any(isinstance(arg, Tensor) for arg in args) else tensor.to("mps")
 
 
-class _DefaultTensorType(WrapFunction):
-    """The row for ``torch.set_default_tensor_type``, which makes ``mps`` the default device for a GPU's type.
+@change
+def _gpu_as_default(undo: ExitStack) -> None:
+    """A default tensor type also decides where ``torch.Tensor(...)`` builds, which the default device does not."""
+    torch.set_default_device("mps")
+    # torch 2.7 keeps a None there, on which its get_default_device fails.
+    if context := getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None):
+        undo.callback(vars(context).pop, "device_context", None)
+    undo.callback(torch.set_default_device, None)
+    undo.enter_context(replace(Tensor, "__new__", staticmethod(_new_on_gpu)))
 
-    That type also decides where ``torch.Tensor(...)`` builds, which the default device does not.
-    """
 
-    def __init__(self) -> None:
-        super().__init__(torch, "set_default_tensor_type", self._set)
-        self._constructor = Replace(Tensor, "__new__", staticmethod(_new_on_gpu))
-        self._on_gpu = False
+@change
+def _default_tensor_type(undo: ExitStack) -> None:
+    """Let ``torch.set_default_tensor_type`` make ``mps`` the default device, if it is given a GPU's type."""
+    default = undo.enter_context(ExitStack())
 
-    def _set(self, stock: Method, t: Any) -> None:
+    def set_type(stock: Method, t: Any) -> None:
         if gpu_dtype := _gpu_dtype(t):
             torch.set_default_dtype(gpu_dtype)
+            default.close()
+            default.enter_context(_gpu_as_default())
         else:
             stock(t)
-        self._default_to_gpu(gpu_dtype is not None)
+            default.close()
 
-    def _default_to_gpu(self, on_gpu: bool) -> None:
-        if on_gpu == self._on_gpu:
-            return
-        self._on_gpu = on_gpu
-        torch.set_default_device("mps" if on_gpu else None)
-        if on_gpu:
-            self._constructor.apply()
-        else:
-            self._constructor.undo()
-            # torch 2.7 keeps a None there, on which its get_default_device fails.
-            del torch._GLOBAL_DEVICE_CONTEXT.device_context
-
-    def undo(self) -> None:
-        self._default_to_gpu(False)
-        super().undo()
+    undo.enter_context(wrap_function(torch, "set_default_tensor_type", set_type))
 
 
 def changes() -> list[Change]:
     """Return the rows for the functions that take a tensor type."""
-    return [WrapFunction(Tensor, "type", _type), _DefaultTensorType()]
+    return [wrap_function(Tensor, "type", _type), _default_tensor_type()]

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.utils._device
 from torch import Tensor
 
-from .._changes import Change, Replace
-from .._wrapping import Method
-from ._audience import is_program
+from .._core.changes import Change, replace
+from .._core.wrapping import Method
+from . import _upstream
 from ._devices import cannot_map, check_only_gpu, is_cuda, to_mps, with_mps_devices
-from ._stand_ins import WrapFunction, stand_in_class
+from ._emulation import is_user_code
+from ._stand_ins import stand_in_class, wrap_function
 
 # Everything that creates a tensor and takes ``device``, by the module or class that holds it.
 FACTORIES: dict[Any, str] = {
@@ -60,7 +60,7 @@ def _cuda(_: Method, tensor: Tensor, device: Any = None, non_blocking: bool = Fa
 
 def _is_cuda(tensor: Tensor) -> bool:
     """Programs write ``if x.is_cuda: y = y.cuda()``, so for them a tensor on ``mps`` is on CUDA."""
-    return tensor.is_mps and is_program(sys._getframe(1))
+    return tensor.is_mps and is_user_code(sys._getframe(1))
 
 
 def _storage_to_gpu(_: Method, storage: torch.UntypedStorage, device: Any = None, non_blocking: bool = False) -> Any:
@@ -81,22 +81,22 @@ def changes() -> Iterator[Change]:
     """Yield the rows for everything outside ``torch.cuda`` that takes a device."""
     for owner, names in FACTORIES.items():
         # Later releases of torch drop some deprecated ones.
-        yield from (WrapFunction(owner, name, _create) for name in names.split() if hasattr(owner, name))
-    yield WrapFunction(Tensor, "to", _to)
-    yield WrapFunction(Tensor, "copy_", _copy)
-    yield WrapFunction(Tensor, "cuda", _cuda)
-    yield WrapFunction(Tensor, "pin_memory", lambda _, tensor, device=None: tensor)
-    yield WrapFunction(Tensor, "record_stream", lambda _, tensor, stream: None)
-    yield Replace(Tensor, "is_cuda", property(_is_cuda))
+        yield from (wrap_function(owner, name, _create) for name in names.split() if hasattr(owner, name))
+    yield wrap_function(Tensor, "to", _to)
+    yield wrap_function(Tensor, "copy_", _copy)
+    yield wrap_function(Tensor, "cuda", _cuda)
+    yield wrap_function(Tensor, "pin_memory", lambda _, tensor, device=None: tensor)
+    yield wrap_function(Tensor, "record_stream", lambda _, tensor, stream: None)
+    yield replace(Tensor, "is_cuda", property(_is_cuda))
     # This class serves set_default_device and `with device:`.
-    yield WrapFunction(torch.utils._device.DeviceContext, "__init__", with_mps_devices)
+    yield from _upstream.DEVICE_CONTEXT_INIT.wrap(with_mps_devices)
 
-    yield WrapFunction(torch.random, "fork_rng", _fork_rng)
+    yield wrap_function(torch.random, "fork_rng", _fork_rng)
     generator = torch.Generator
     build = functools.partial(with_mps_devices, generator)
-    yield Replace(torch, "Generator", stand_in_class(generator, build, lambda value: isinstance(value, generator)))
+    yield replace(torch, "Generator", stand_in_class(generator, build, lambda value: isinstance(value, generator)))
 
-    yield WrapFunction(torch.serialization, "default_restore_location", _restore_location)
-    yield WrapFunction(torch.UntypedStorage, "cuda", _storage_to_gpu)
+    yield wrap_function(torch.serialization, "default_restore_location", _restore_location)
+    yield wrap_function(torch.UntypedStorage, "cuda", _storage_to_gpu)
     if hasattr(getattr(torch, "jit", None), "load"):
-        yield WrapFunction(torch.jit, "load", with_mps_devices)
+        yield wrap_function(torch.jit, "load", with_mps_devices)

@@ -1,7 +1,7 @@
 """PyTorch Geometric's point-cloud functions and PointNetConv, on ``mps`` and with no compiled extension."""
 
-from .._extras import import_framework, require
-from .._releases import warn_if_untested
+from .._core.extras import import_framework, require
+from .._core.releases import warn_if_untested
 
 require("pyg", "torch_geometric")
 warn_if_untested("pyg")

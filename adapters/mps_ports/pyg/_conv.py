@@ -3,8 +3,11 @@
 It pads its edges to one of a few lengths, because ``mps`` compiles and keeps a graph for every shape that it meets.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MaxAggregation, MessagePassing, PointNetConv
 from torch_geometric.typing import Adj
@@ -13,36 +16,45 @@ import mps_ops
 from mps_ops.points import PaddedEdges, edge_terms, pad_edges
 from mps_ops.runtime import is_traced
 
-from .._fallback import NotCovered, report_fallback
-from .._products import SplitProducts
-from ._mlp import Layer, Linear, covered_layers, first_linear, max_of_layers
+from .._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
+from .._core.guard import is_original, require_stock
+from .._core.parity import check_once, require_parity
+from .._core.products import SplitProducts
+from .._core.wrapping import Method, unwrapped
+from ._mlp import Layer, Linear, copy_for_parity, covered_layers, first_linear, max_of_layers
+from ._upstream import require_stock_propagation
 
 # One tensor that serves both ends of the edges, or one for their sources and one for their targets.
 Features = Tensor | None | tuple[Tensor | None, Tensor | None]
 Positions = Tensor | tuple[Tensor, Tensor]
 
-# This is saved here because the patch replaces it.
-stock_forward = PointNetConv.forward
-
-_MESSAGE_METHODS = ("message", "aggregate", "update")
-# The attributes in which PyG keeps the hooks of each stage of message passing.
-_HOOK_ATTRIBUTES = [
-    f"_{stage}_forward_{kind}" for stage in ("propagate", "message", "aggregate") for kind in ("hooks", "pre_hooks")
-]
+# The points and the edges of the graph on which the parity check runs.
+EXAMPLE_POINTS, _EXAMPLE_EDGES = 12, 40
 
 
-def check_settings(conv: MessagePassing, kind: type = PointNetConv) -> None:
+def check_settings(conv: MessagePassing, kind: type) -> None:
     """Raise ``NotCovered`` unless ``conv`` sends the messages of PyG's class ``kind`` and takes their maximum."""
-    if type(conv.aggr_module) is not MaxAggregation:
-        raise NotCovered(f"its aggregation is {conv.aggr}")
-    if any(getattr(type(conv), name) is not getattr(kind, name) for name in _MESSAGE_METHODS):
-        raise NotCovered("a subclass changes its messages")
-    if conv.flow != "source_to_target":
-        raise NotCovered("its messages flow from target to source")
-    if conv.explain:
-        raise NotCovered("it is being explained")
-    if any(getattr(conv, name) for name in _HOOK_ATTRIBUTES):
-        raise NotCovered("it has message-passing hooks")
+    require_covered(type(conv.aggr_module) is MaxAggregation, f"its aggregation is {conv.aggr}")
+    require_stock(conv.aggr_module, methods=("forward", "reduce"))
+    require_stock(conv, (kind,), ("message", "aggregate", "update"), hooks=False, subclasses=True)
+    require_covered(conv.flow == "source_to_target", "its messages flow from target to source")
+    require_covered(not conv.explain, "it is being explained")
+    require_covered(conv.decomposed_layers == 1 and conv.node_dim in (0, -2), "it splits or transposes its features")
+    require_stock_propagation(conv)
+
+
+def check_parity(conv: nn.Module, ours: Method, upstream: Method, example: Callable[[], tuple[Any, ...]]) -> None:
+    """Raise ``NotCovered`` unless two functions of a convolution and an example agree, in training and in eval mode."""
+    global_nn = getattr(conv, "global_nn", None)
+    # The global_nn may be any code of the user's, which must not run on the example.
+    replaced: dict[int, object] = {} if global_nn is None else {id(global_nn): nn.Tanh()}
+
+    @torch.no_grad()
+    def run(forward: Method) -> list[Tensor]:
+        twin, inputs = copy_for_parity(conv, replaced), example()
+        return [*(forward(twin.train(training), *inputs) for training in (True, False)), *twin.buffers()]
+
+    require_parity(lambda: run(ours), lambda: run(upstream), 1e-6, torch.device("cpu"), floor=1e-6)
 
 
 def check_precision(*inputs: Tensor) -> None:
@@ -83,8 +95,8 @@ def _linear_of_edges(linear: Linear, x: Tensor | None, offsets: Tensor, edges: P
     if x is None:
         return edge_terms(edges, offsets=offsets, weight=linear.weight, bias=linear.bias)
     feature_weight, offset_weight = linear.weight.split([x.shape[1], offsets.shape[1]], 1)
-    by_source = mps_ops.matmul(x, feature_weight.T)
-    return edge_terms(edges, by_source, offsets=offsets, weight=offset_weight, bias=linear.bias)
+    source_terms = mps_ops.matmul(x, feature_weight.T)
+    return edge_terms(edges, source_terms, offsets=offsets, weight=offset_weight, bias=linear.bias)
 
 
 def _max_of_messages(
@@ -112,25 +124,27 @@ def _max_of_messages(
     return max_of_layers(layers, messages, edges, num_targets) + edges.nan_if_out_of_range
 
 
-def convolve(conv: PointNetConv, x: Features, pos: Positions, edge_index: Adj) -> Tensor:
-    """Compute ``conv.forward`` by the fast path or, if that does not cover the call, by PyG's own code."""
-    if is_traced():
-        # torch.compile and torch.func follow PyG's own code, whose maximum and linear layers are still safe.
-        return stock_forward(conv, x, pos, edge_index)
+def _fused(conv: PointNetConv, x: Features, pos: Positions, edge_index: Adj, stock: Method | None = None) -> Tensor:
+    """Compute ``conv.forward``, or raise ``NotCovered``. If ``stock`` is given, the first use is compared with it."""
     source_x = x[0] if isinstance(x, tuple) else x
     source_pos, target_pos = (pos, pos) if isinstance(pos, Tensor) else pos
     num_self_loops = min(source_pos.shape[0], target_pos.shape[0]) if conv.add_self_loops else 0
-    try:
-        check_settings(conv)
-        _check_inputs(source_x, source_pos, target_pos, edge_index, num_self_loops)
-        in_channels = source_pos.shape[1] + (0 if source_x is None else source_x.shape[1])
-        num_edges = edge_index.shape[1] + num_self_loops
-        layers = covered_layers(conv.local_nn, in_channels, num_edges, "local_nn", "features and positions")
-    except NotCovered as reason:
-        report_fallback("pyg", "PointNetConv", reason)
-        # SplitProducts keeps long matrix products clear of a bug of the M1 and M2.
-        with SplitProducts():
-            return stock_forward(conv, x, pos, edge_index)
+    check_settings(conv, PointNetConv)
+    _check_inputs(source_x, source_pos, target_pos, edge_index, num_self_loops)
+    dims, channels = source_pos.shape[1], 0 if source_x is None else source_x.shape[1]
+    num_edges = edge_index.shape[1] + num_self_loops
+    layers = covered_layers(conv.local_nn, channels + dims, num_edges, "local_nn", "features and positions")
+
+    def example() -> tuple[Any, ...]:
+        features, *positions = (
+            torch.randn(EXAMPLE_POINTS, channels + 2 * dims).double().split([channels, dims, dims], 1)
+        )
+        edges = torch.randint(EXAMPLE_POINTS - 1, (2, _EXAMPLE_EDGES))
+        return (features if channels else None, None), (positions[0], positions[1][1:]), edges
+
+    if stock is not None:
+        key = stock, conv.add_self_loops, channels, *map(type, layers)
+        check_once(conv, key, lambda: check_parity(conv, _fused, stock, example))
     if isinstance(edge_index, EdgeIndex):
         edge_index = edge_index.as_tensor()
     out = _max_of_messages(layers, source_x, source_pos, target_pos, edge_index, num_self_loops)
@@ -138,6 +152,24 @@ def convolve(conv: PointNetConv, x: Features, pos: Positions, edge_index: Adj) -
         return out
     with SplitProducts():
         return conv.global_nn(out)
+
+
+def convolve(stock: Method, conv: PointNetConv, x: Features, pos: Positions, edge_index: Adj) -> Tensor:
+    """Compute ``stock``, which is PyG's ``forward``, by the fast path if that covers the call."""
+    if is_traced():
+        # torch.compile and torch.func follow PyG's own code, whose maximum and linear layers are still safe.
+        return stock(conv, x, pos, edge_index)
+    try:
+        require_covered(is_original(PointNetConv, "forward", stock), "PointNetConv.forward has been replaced")
+        out = _fused(conv, x, pos, edge_index, stock)
+    except NotCovered as reason:
+        report_fallback("pyg", "PointNetConv", reason)
+    else:
+        report_fast_path("pyg", "PointNetConv", "fused layers over padded edges")
+        return out
+    # SplitProducts keeps long matrix products clear of a bug of the M1 and M2.
+    with SplitProducts():
+        return stock(conv, x, pos, edge_index)
 
 
 # Pickles name this class by its module, so it must stay importable from here.
@@ -170,4 +202,4 @@ class PointNetConvMPS(PointNetConv):
             ValueError: If the shapes of the inputs and of ``local_nn`` do not fit together.
             IndexError: On the CPU, if an edge's index is out of range.
         """
-        return convolve(self, x, pos, edge_index)
+        return convolve(unwrapped(PointNetConv.forward), self, x, pos, edge_index)

@@ -9,9 +9,9 @@ from typing import Any
 import torch_geometric.typing as pyg_flags
 from torch import Tensor
 
-from .._changes import Change, Rebind
-from .._on_import import WhenImported
-from .._views import View, package_of
+from .._core.changes import Change, rebind
+from .._core.on_import import when_imported
+from .._core.views import package_of, view
 
 # The flag that the examples test before they start, and the extension that it stands for. PyG 2.8 changed both.
 _FLAG, _EXTENSION = (
@@ -53,10 +53,10 @@ def _accept_absent_score(functional: ModuleType) -> list[Change]:
         union = matrix.sum(0) + matrix.sum(1) - intersection
         return (intersection / union).masked_fill(union == 0, kwargs["absent_score"]).mean()
 
-    return [Rebind(stock, jaccard_index)]
+    return [rebind(stock, jaccard_index)]
 
 
 def example_changes() -> Iterator[Change]:
     """Yield the rows that let PyG's examples run unedited."""
-    yield View(pyg_flags, {_FLAG: True}, _only_needs_pygs_functions)
-    yield WhenImported("torchmetrics.functional", _accept_absent_score)
+    yield view(pyg_flags, {_FLAG: True}, _only_needs_pygs_functions)
+    yield when_imported("torchmetrics.functional", _accept_absent_score)

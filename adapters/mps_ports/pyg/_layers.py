@@ -12,16 +12,17 @@ import torch_geometric.typing as pyg_flags
 from torch import Tensor
 from torch_geometric.nn.conv import spline_conv
 
-import mps_ops
 from mps_ops import graphs
 from mps_ops.runtime import is_traced
 
-from .._changes import Change, Replace
-from .._fallback import NotCovered, report_fallback
-from .._products import SplitProducts, linear
-from .._wrapping import Method
+from .._core.changes import Change, replace
+from .._core.fallback import NotCovered, report_fallback, report_fast_path
+from .._core.guard import is_original
+from .._core.parity import check_once
+from .._core.products import SplitProducts, linear
+from .._core.wrapping import Method
 from ._conv import Features, Positions, convolve
-from ._edge_conv import convolve_edges
+from ._edge_conv import check_search, convolve_edges, search
 from ._operators import checked_index2ptr
 from ._scriptable import around, ours_on_mps, wrap_method
 
@@ -33,8 +34,8 @@ HAS_OWN_SEARCH: bool = getattr(pyg_flags, "WITH_KNN", None) or getattr(pyg_flags
 
 def _split_products(module: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
     """On ``mps``, keep the module's matrix products clear of the M1 and M2 bug."""
-    is_exposed = not torch.compiler.is_compiling() and any(parameter.is_mps for parameter in module.parameters())
-    return SplitProducts() if is_exposed else contextlib.nullcontext()
+    may_meet_bug = not torch.compiler.is_compiling() and any(parameter.is_mps for parameter in module.parameters())
+    return SplitProducts() if may_meet_bug else contextlib.nullcontext()
 
 
 def _forward_with_split_products(stock: Method, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -43,16 +44,23 @@ def _forward_with_split_products(stock: Method, module: torch.nn.Module, /, *arg
 
 
 def _dynamic_edge_forward(stock: Method, conv: geometric.DynamicEdgeConv, x: Any, batch: Any = None) -> Tensor:
-    """Search with the batches as they are. PyG turns them into pointers and back, which makes the host wait."""
+    """Search with the batches as they are, and on a GPU fuse the layers over the edges."""
     sources, targets = (x, x) if isinstance(x, Tensor) else x
     if not isinstance(sources, Tensor) or sources.dim() != 2 or (HAS_OWN_SEARCH and not sources.is_mps):
         return stock(conv, x, batch)
-    batches = batch if isinstance(batch, tuple) else (batch, batch)
-    edges = mps_ops.knn(sources, targets, conv.k, *batches, flip=True)
-    # torch.compile and torch.func follow PyG's own code.
+    # torch.compile and torch.func can follow neither a check nor the fused layers.
+    if not is_traced():
+        try:
+            check_once(stock, None, lambda: check_search(stock, conv))
+        except NotCovered as reason:
+            report_fallback("pyg", "DynamicEdgeConv", reason)
+            return _forward_with_split_products(stock, conv, x, batch)
+    edges = search(conv, sources, targets, batch)
     if not (sources.is_cpu or is_traced()):
         try:
-            return convolve_edges(conv, sources, targets, edges)
+            out = convolve_edges(conv, sources, targets, edges)
+            report_fast_path("pyg", "DynamicEdgeConv", "fused layers over padded edges")
+            return out
         except NotCovered as reason:
             report_fallback("pyg", "DynamicEdgeConv", reason)
     with _split_products(conv):
@@ -64,7 +72,9 @@ def _point_net_forward(
 ) -> Tensor:
     """On a GPU, run a stock ``PointNetConv`` as ``PointNetConvMPS``."""
     source_pos = pos if isinstance(pos, Tensor) else pos[0]
-    return (convolve if isinstance(source_pos, Tensor) and not source_pos.is_cpu else stock)(conv, x, pos, edge_index)
+    if isinstance(source_pos, Tensor) and not source_pos.is_cpu:
+        return convolve(stock, conv, x, pos, edge_index)
+    return stock(conv, x, pos, edge_index)
 
 
 def _linear_forward(_: Method, layer: geometric.Linear, x: Tensor) -> Tensor:
@@ -80,18 +90,28 @@ def _spline_forward(stock: Method, conv: geometric.SplineConv, x: Any, *args: An
         return stock(conv, x, *args, **kwargs)
 
 
+def _restating(cls: Any, wrapper: Method) -> Change:
+    """Return the row for a wrapper that restates PyG's ``forward``, unless a program has replaced that."""
+    if not is_original(cls, "forward", cls.forward):
+        report_fallback("pyg", cls.__name__, f"{cls.__name__}.forward has been replaced")
+        wrapper = _forward_with_split_products
+    return wrap_method(cls, "forward", wrapper)
+
+
 def layer_changes() -> Iterator[Change]:
     """Yield the rows for five convolutions and for PyG's ``Linear``."""
     for module_name, class_name in _SEARCHING_CONVOLUTIONS.items():
         module = importlib.import_module(f"torch_geometric.nn.conv.{module_name}")
-        wrapper = _dynamic_edge_forward if class_name == "DynamicEdgeConv" else _forward_with_split_products
-        yield wrap_method(getattr(module, class_name), "forward", wrapper)
+        if (cls := getattr(module, class_name)) is geometric.DynamicEdgeConv:
+            yield _restating(cls, _dynamic_edge_forward)
+        else:
+            yield wrap_method(cls, "forward", _forward_with_split_products)
         # PyG 2.8 calls an operator with index2ptr's result.
         if hasattr(module, "index2ptr"):
-            yield Replace(module, "index2ptr", checked_index2ptr)
+            yield replace(module, "index2ptr", checked_index2ptr)
     yield wrap_method(geometric.PointNetConv, "forward", _point_net_forward)
-    yield wrap_method(geometric.Linear, "forward", _linear_forward)
+    yield _restating(geometric.Linear, _linear_forward)
     yield wrap_method(geometric.SplineConv, "forward", _spline_forward)
     for name in ("spline_basis", "spline_weighting"):
         ours, compiled = getattr(graphs, name), getattr(spline_conv, name)
-        yield Replace(spline_conv, name, ours if compiled is None else around(compiled, ours_on_mps(ours)))
+        yield replace(spline_conv, name, ours if compiled is None else around(compiled, ours_on_mps(ours)))

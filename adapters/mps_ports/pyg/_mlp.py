@@ -3,12 +3,14 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
+import torch
 import torch_geometric.nn as geometric
 from torch import Tensor, nn
 
 from mps_ops.points import (
+    CUMULATIVE_AVERAGE,
     BatchNormState,
     PaddedEdges,
     edge_layer,
@@ -18,8 +20,9 @@ from mps_ops.points import (
     segment_max,
 )
 
-from .._fallback import NotCovered, require_covered
-from .._hooks import has_hooks
+from .._core.fallback import NotCovered, require_covered
+from .._core.guard import require_stock
+from .._core.parity import stock_copy
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -35,42 +38,39 @@ _LINEAR_TYPES = (nn.Linear, geometric.Linear)
 _FUSED_TYPES = (nn.BatchNorm1d, nn.ReLU, *_LINEAR_TYPES)
 # These layers treat each row by itself, so padding rows cannot change the others' results.
 _ROW_WISE_TYPES = (nn.Dropout, nn.ELU, nn.GELU, nn.LayerNorm, nn.LeakyReLU, nn.PReLU, nn.Sigmoid, nn.SiLU, nn.Tanh)
-
-
-def _check_no_hooks(module: nn.Module) -> None:
-    """Raise ``NotCovered`` if ``module`` has hooks, which the fast path would skip or would show the padding."""
-    if has_hooks(module):
-        # A lazy layer makes its weights in a hook, which it then removes.
-        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-            raise NotCovered(f"its {type(module).__name__} is lazy, which matters in the first call only")
-        raise NotCovered(f"its {type(module).__name__} has hooks")
+_CONTAINER_TYPES = (geometric.MLP, geometric.BatchNorm, nn.Sequential, nn.Identity)
+_KNOWN_TYPES = {*_FUSED_TYPES, *_ROW_WISE_TYPES, *_CONTAINER_TYPES}
 
 
 def _flatten_mlp(mlp: geometric.MLP) -> Iterator[Layer]:
     """Yield the layers of PyG's ``MLP``. With ``plain_last``, the last Linear has no norm or activation after it."""
-    for position, linear in enumerate(mlp.lins):
-        yield from _flatten_layers(linear)
-        if position < len(mlp.norms):
-            norm = mlp.norms[position]
-            for module in (mlp.act, norm) if mlp.act_first else (norm, mlp.act):
-                yield from _flatten_layers(module)
-        if mlp.training and mlp.dropout[position] > 0:
-            yield functools.partial(nn.functional.dropout, p=mlp.dropout[position])
+    stages = [
+        (linear, *((mlp.act, norm) if mlp.act_first else (norm, mlp.act)), mlp.dropout[position])
+        for position, (linear, norm) in enumerate(zip(mlp.lins, mlp.norms, strict=False))
+    ]
+    if mlp.plain_last:
+        stages.append((mlp.lins[-1], None, None, mlp.dropout[-1]))
+    for *modules, dropout in stages:
+        for module in modules:
+            yield from _flatten_layers(module)
+        if mlp.training and dropout > 0:
+            yield functools.partial(nn.functional.dropout, p=dropout)
 
 
 def _flatten_layers(module: Layer | None) -> Iterator[Layer]:
     """Yield the layers of ``module`` in the order in which it calls them.
 
-    Types must match exactly, because a subclass may compute something else.
-
     Raises:
-        NotCovered: If a layer has hooks, or is of a type that padding rows might mislead.
+        NotCovered: If a layer is not stock, or is of a type whose results the padding rows might change.
     """
     if module is None:
         return
-    if isinstance(module, nn.Module):
-        _check_no_hooks(module)
     kind = type(module)
+    if kind not in _KNOWN_TYPES:
+        raise NotCovered(f"its network holds a {kind.__name__}")
+    if kind in _LINEAR_TYPES and nn.parameter.is_lazy(cast(Linear, module).weight):
+        raise NotCovered(f"its {kind.__name__} is lazy, which matters in the first call only")
+    require_stock(module)
     if kind is geometric.MLP:
         yield from _flatten_mlp(module)
     elif kind is nn.Sequential:
@@ -78,10 +78,19 @@ def _flatten_layers(module: Layer | None) -> Iterator[Layer]:
             yield from _flatten_layers(child)
     elif kind is geometric.BatchNorm:
         yield from _flatten_layers(cast(geometric.BatchNorm, module).module)
-    elif kind in _FUSED_TYPES or kind in _ROW_WISE_TYPES:
-        yield module
     elif kind is not nn.Identity:
-        raise NotCovered(f"its network holds a {kind.__name__}")
+        yield module
+
+
+def copy_for_parity(conv: nn.Module, replaced: dict[int, object]) -> Any:
+    """Return ``stock_copy`` of a convolution in float64, without dropout, which draws other numbers for padded rows."""
+    twin = stock_copy(conv, torch.float64, replaced)
+    for module in twin.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+        elif isinstance(module, geometric.MLP):
+            module.dropout = [0] * len(module.dropout)
+    return twin
 
 
 def first_linear(layers: list[Layer]) -> Linear | None:
@@ -101,25 +110,28 @@ def covered_layers(network: Layer | None, in_channels: int, num_edges: int, name
 
     Raises:
         NotCovered: If ``_flatten_layers`` refuses the network, or a layer is too large for one launch.
-        ValueError: If the first layer takes another number of channels.
+        ValueError: If the first layer or a BatchNorm takes another number of channels.
     """
     layers = list(_flatten_layers(network))
     if (first := first_linear(layers)) is not None and first.weight.shape[1] != in_channels:
         raise ValueError(f"{name} takes {first.weight.shape[1]} channels, but {inputs} have {in_channels}.")
-    widths = [len(cast(Linear, layer).weight) for layer in layers if type(layer) in _LINEAR_TYPES]
-    fits = fits_one_launch(padded_length(num_edges), max([in_channels, *widths]))
+    widths = [in_channels]
+    for layer in cast(list[Any], layers):
+        if type(layer) in _LINEAR_TYPES:
+            widths.append(layer.weight.shape[0])
+        elif type(layer) is nn.BatchNorm1d and (mean := layer.running_mean) is not None and len(mean) != widths[-1]:
+            raise ValueError(f"A BatchNorm of the convolution has {len(mean)} features, but gets {widths[-1]}.")
+    fits = fits_one_launch(padded_length(num_edges), max(widths))
     require_covered(fits, "its messages are too many for one launch")
     return layers
 
 
 def _begin_batch_norm(module: nn.BatchNorm1d, x: Tensor) -> BatchNormState:
     """Count one more batch, as ``module(x)`` would, and return what the fused layer needs from ``module``."""
-    if module.num_features != x.shape[1]:
-        raise ValueError(f"A BatchNorm of the convolution has {module.num_features} features, but gets {x.shape[1]}.")
     momentum = 0.0
     if module.training and module.track_running_stats:
         cast(Tensor, module.num_batches_tracked).add_(1)
-        momentum = BatchNormState.CUMULATIVE_AVERAGE if module.momentum is None else module.momentum
+        momentum = CUMULATIVE_AVERAGE if module.momentum is None else module.momentum
     return BatchNormState.with_defaults(
         x,
         weight=module.weight,

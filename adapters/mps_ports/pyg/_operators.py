@@ -5,6 +5,7 @@ They describe a batch by ``ptr``: the index of each cloud's first point, followe
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from mps_ops.graphs import index_of_pointers
 from mps_ops.points import check_sorted
 from mps_ops.runtime import is_traced, never_traced
 
+from .._core.changes import change
 from ._scriptable import around
 
 
@@ -157,40 +159,25 @@ def _has_mps_kernel(operator: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator, "MPS")
 
 
-class RegisterOperators:
-    """A row of the patch table that gives torch's dispatcher our operators.
+@change
+def register_operators(undo: ExitStack) -> None:
+    """Give torch's dispatcher our operators.
 
     An operator that pyg-lib has only gains a kernel for ``mps``. The others are defined here, for every device.
     """
-
-    def __init__(self) -> None:
-        # PyG has already imported pyg-lib if that is installed. Loading it after our definitions would abort Python.
+    pyg, aten = torch.library.Library("pyg", "FRAGMENT"), torch.library.Library("aten", "IMPL")
+    undo.callback(aten._destroy)
+    undo.callback(pyg._destroy)
+    for name, operator in OPERATORS.items():
         # Releases before 2.8 have only the flag of the random walk, and call none of the other operators.
-        self._in_pyg_lib = {
-            name: hasattr(torch.ops.pyg, name)
-            for name, operator in OPERATORS.items()
-            if hasattr(torch_geometric.typing, operator.flag)
-        }
-
-    def check(self) -> None:
-        """Do nothing, since this row has no target that could be missing."""
-
-    def apply(self) -> None:
-        """Define the missing operators, and register the missing kernels."""
-        pyg, aten = torch.library.Library("pyg", "FRAGMENT"), torch.library.Library("aten", "IMPL")
-        self._libraries = pyg, aten
-        for name, in_pyg_lib in self._in_pyg_lib.items():
-            operator = OPERATORS[name]
-            if not in_pyg_lib:
-                pyg.define(f"{name}({operator.arguments}) -> Tensor")
-                torch.library.register_fake(f"pyg::{name}", operator.empty_result, lib=pyg)
-            if not _has_mps_kernel(f"pyg::{name}"):
-                devices = "MPS" if in_pyg_lib else "CompositeExplicitAutograd"
-                pyg.impl(name, never_traced(operator.implementation), devices)
-        if not _has_mps_kernel("aten::_convert_indices_from_coo_to_csr"):
-            aten.impl("_convert_indices_from_coo_to_csr", index_to_ptr, "MPS")
-
-    def undo(self) -> None:
-        """Remove all that ``apply`` registered."""
-        for library in self._libraries:
-            library._destroy()
+        if not hasattr(torch_geometric.typing, operator.flag):
+            continue
+        # PyG has already imported pyg-lib if that is installed. Loading it after our definitions would abort Python.
+        in_pyg_lib = hasattr(torch.ops.pyg, name)
+        if not in_pyg_lib:
+            pyg.define(f"{name}({operator.arguments}) -> Tensor")
+            torch.library.register_fake(f"pyg::{name}", operator.empty_result, lib=pyg)
+        if not _has_mps_kernel(f"pyg::{name}"):
+            pyg.impl(name, never_traced(operator.implementation), "MPS" if in_pyg_lib else "CompositeExplicitAutograd")
+    if not _has_mps_kernel("aten::_convert_indices_from_coo_to_csr"):
+        aten.impl("_convert_indices_from_coo_to_csr", index_to_ptr, "MPS")

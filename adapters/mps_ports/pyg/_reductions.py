@@ -11,25 +11,27 @@ import torch
 import torch_geometric.typing as pyg_flags
 from torch import Tensor
 from torch_geometric import utils
-from torch_geometric.utils import _scatter, _segment
 
 from mps_ops.graphs import REDUCTIONS, winning_rows
 
-from .._changes import Change, Replace
-from .._wrapping import Method
+from .._core.changes import Change, replace
+from .._core.fallback import report_fallback
+from .._core.private import is_missing
+from .._core.wrapping import Method
 from ._rows import Rows, checked_size, reduce_along, reduce_runs
 from ._scriptable import around, wrap_function
+from ._upstream import scatter_argmax
 
 _OTHER_NAMES = {"add": "sum", "amax": "max", "amin": "min"}
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Drop what PyG's ``Index`` knows of itself, which does not hold for what is computed from it."""
+    """Drop the metadata of PyG's ``Index``, such as its sort order, which results computed from it do not share."""
     return tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor
 
 
-def _is_ours(src: object, index: Tensor, dim: int, reduce: str) -> bool:
-    """Return whether we serve a call. While torch.fx traces, ``src`` is no tensor. PyG names bad arguments itself."""
+def _is_covered(src: object, index: Tensor, dim: int, reduce: str) -> bool:
+    """Return whether our ops cover a call. Under torch.fx, ``src`` is no tensor. PyG names bad arguments itself."""
     if not (isinstance(src, Tensor) and src.is_mps and reduce in REDUCTIONS and -src.dim() <= dim < src.dim()):
         return False
     # torch's own sums are safe, and only their order is not fixed.
@@ -69,7 +71,7 @@ def safe_segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor:
 def _scatter_on_mps(
     stock: Method, src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
-    if not _is_ours(src, index, dim, name := _OTHER_NAMES.get(reduce, reduce)):
+    if not _is_covered(src, index, dim, name := _OTHER_NAMES.get(reduce, reduce)):
         return stock(src, index, dim, dim_size, reduce)
     return safe_scatter(_plain(src), _plain(index), dim, dim_size, name)
 
@@ -78,14 +80,14 @@ def _scatter_for_pooling(
     stock: Method, src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     """Pooling is rare enough to wait for the host, so there a bad index raises ``IndexError``."""
-    if _is_ours(src, index, dim, reduce) and not torch.compiler.is_compiling():
+    if _is_covered(src, index, dim, reduce) and not torch.compiler.is_compiling():
         return checked_scatter(_plain(src), _plain(index), dim, dim_size, reduce)
     return _scatter_on_mps(stock, src, index, dim, dim_size, reduce)
 
 
 def _scatter_argmax(stock: Method, src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None) -> Tensor:
     """If torch-scatter is installed, PyG calls that, for which we serve ``mps`` too."""
-    if pyg_flags.WITH_TORCH_SCATTER or not _is_ours(src, index, dim, "max"):
+    if pyg_flags.WITH_TORCH_SCATTER or not _is_covered(src, index, dim, "max"):
         return stock(src, index, dim, dim_size)
     return safe_scatter_argmax(src, _plain(index), dim, dim_size)
 
@@ -102,7 +104,10 @@ def reduction_changes() -> Iterator[Change]:
     """Yield the rows for PyG's reductions. ``softmax`` and the aggregations call these."""
     for name in ("glob", "max_pool"):
         pooling = importlib.import_module(f"torch_geometric.nn.pool.{name}")
-        yield Replace(pooling, "scatter", around(utils.scatter, _scatter_for_pooling))
+        yield replace(pooling, "scatter", around(utils.scatter, _scatter_for_pooling))
     yield wrap_function(utils.scatter, _scatter_on_mps)
-    yield wrap_function(_scatter.scatter_argmax, _scatter_argmax)
-    yield wrap_function(_segment.segment, _segment_on_mps)
+    yield wrap_function(utils.segment, _segment_on_mps)
+    if is_missing(scatter_argmax):
+        report_fallback("pyg", "scatter_argmax", scatter_argmax.reason)
+    else:
+        yield wrap_function(scatter_argmax, _scatter_argmax)

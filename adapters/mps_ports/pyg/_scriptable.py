@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._changes import Change, Rebind, Replace
-from .._wrapping import Method, wrap
+from .._core.changes import Change, rebind, replace
+from .._core.wrapping import Method, wrap
 
 
 def around(stock: Method, wrapper: Method) -> Method:
@@ -15,7 +15,8 @@ def around(stock: Method, wrapper: Method) -> Method:
     call = wrap(stock, wrapper)
     # TorchScript reads the source of the wrapped function, but looks its names up in the wrapper's globals.
     in_upstreams_module = types.FunctionType(call.__code__, stock.__globals__, closure=call.__closure__)
-    return functools.update_wrapper(in_upstreams_module, stock)
+    vars(in_upstreams_module).update(vars(call))
+    return functools.update_wrapper(in_upstreams_module, stock, updated=())
 
 
 def ours_on_mps(ours: Method) -> Method:
@@ -30,9 +31,9 @@ def ours_on_mps(ours: Method) -> Method:
 
 def wrap_function(stock: Method, wrapper: Method) -> Change:
     """Return the row that wraps a function under all its names."""
-    return Rebind(stock, around(stock, wrapper))
+    return rebind(stock, around(stock, wrapper))
 
 
 def wrap_method(cls: type, name: str, wrapper: Method) -> Change:
     """Return the row that wraps a method."""
-    return Replace(cls, name, around(getattr(cls, name), wrapper))
+    return replace(cls, name, around(getattr(cls, name), wrapper))

@@ -1,6 +1,5 @@
 """Keep PyG's code clear of the silent bugs in ``sort`` and ``unique`` on ``mps``."""
 
-import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,9 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 from mps_ops.graphs import stable_sort, unique
 
-from .._changes import Change
-from .._wrapping import Method
+from .._core.changes import Change
+from .._core.fallback import report_fallback
+from .._core.private import find_private, is_missing
+from .._core.wrapping import Method
 from ._scriptable import wrap_function, wrap_method
+from ._upstream import SORTING_METHOD
 
 # Where PyG sorts indices or a strided tensor. Some of these exist only in newer releases.
 _FUNCTIONS = (
@@ -23,7 +25,7 @@ _FUNCTIONS = (
 _METHODS = (
     *("nn:QuantileAggregation.forward", "nn:SortAggregation.forward", "edge_index:EdgeIndex.validate"),
     *("nn.models:SGFormer.forward", "nn.models:Polynormer.forward"),
-    *("nn.models.tgn:TGNMemory._update_msg_store", "nn.models.tgn:LastNeighborLoader.insert"),
+    *(SORTING_METHOD, "nn.models.tgn:LastNeighborLoader.insert"),
 )
 # torch sorts this many int64 values correctly.
 _SAFE_LENGTH = 256
@@ -64,10 +66,8 @@ def _with_safe_sorting(stock: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _find(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(f"torch_geometric.{name}")
-    except AttributeError:
-        return None
+    found = find_private(f"torch_geometric.{name}")
+    return None if is_missing(found) else found
 
 
 def _index_sort(stock: Method, inputs: Tensor, max_value: int | None = None, stable: bool = False) -> Any:
@@ -82,5 +82,7 @@ def sorting_changes() -> Iterator[Change]:
         if function := _find(name):
             yield wrap_function(function, _index_sort if name.endswith("index_sort") else _with_safe_sorting)
     for owner, _, name in (method.rpartition(".") for method in _METHODS):
-        if cls := _find(owner):
+        if hasattr(cls := _find(owner), name):
             yield wrap_method(cls, name, _with_safe_sorting)
+        elif cls:
+            report_fallback("pyg", f"Sorting in {cls.__name__}", f"this release lacks its {name}")

@@ -3,15 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .._extras import require
-from . import _compat  # noqa: F401
+from .._core.extras import require
+from . import _compat, _old_pickles  # noqa: F401
+from ._all_models.counts import check_counts, row_totals
+from ._cell2location.names import storable_names, unused_name
+from ._cell2location.validation import checked_cells
+from ._scvi_model import SCVIMPS
 from ._training.history import ThrottledProgressBar
-from ._vae.model import SCVIMPS
-from ._validation import check_counts, checked_cells, row_totals
 
 if TYPE_CHECKING:
-    from ._bridge.description import describe
-    from ._models import Cell2locationMPS, Cell2locationWTAMPS, RegressionModelMPS
+    from ._cell2location.description import describe
+    from ._cell2location.models import Cell2locationMPS, Cell2locationWTAMPS, RegressionModelMPS
 
 # The four models are public. The other names serve the recipes and the benchmarks.
 __all__ = [
@@ -24,12 +26,14 @@ __all__ = [
     "checked_cells",
     "describe",
     "row_totals",
+    "storable_names",
+    "unused_name",
 ]
 
 # These wait for their first use, because importing cell2location changes how Pyro keeps any parameter positive.
 _LAZY_NAMES = {
-    "describe": "_bridge.description",
-    **dict.fromkeys(["Cell2locationMPS", "Cell2locationWTAMPS", "RegressionModelMPS"], "_models"),
+    "describe": "_cell2location.description",
+    **dict.fromkeys(["Cell2locationMPS", "Cell2locationWTAMPS", "RegressionModelMPS"], "_cell2location.models"),
 }
 
 

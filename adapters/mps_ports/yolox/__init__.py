@@ -7,7 +7,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .._releases import warn_if_untested
+from .._core.releases import warn_if_untested
 from ._compat import require_extra as require_extra
 from ._head import port
 from ._postprocess import postprocess

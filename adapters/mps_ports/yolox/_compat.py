@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from .._extras import require
+from .._core.extras import require
 
 
 def require_extra() -> None:

@@ -15,7 +15,7 @@ from yolox.data.datasets import COCO_CLASSES
 
 from mps_ops.detection import detections
 
-from .._device import default_device
+from .._core.device import default_device
 
 # Pickles of release 0.1.0 look for Detections in this module.
 from ._detections import Detections
@@ -83,7 +83,7 @@ def detect(
             all_rows, counts = detections(prediction, len(class_names), confidence, nms, class_agnostic)
         rows_by_image = np.split(all_rows.cpu().numpy(), np.cumsum(counts)[:-1])
         for rows, (scale_x, scale_y), shape in zip(rows_by_image, scales, shapes, strict=True):
-            # A wanted class can tie with another, which then names the box.
+            # If a wanted class ties with another, the box may get the other's label.
             rows = rows[is_wanted[rows[:, 6].astype(np.int64)]]
             boxes = rows[:, :4] / np.array([scale_x, scale_y, scale_x, scale_y], np.float32)
             objectness, class_scores, found_labels = rows[:, 4], rows[:, 5], rows[:, 6].astype(np.int64)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .._ported import port_in_place
-from .._wrapping import Method, wrapped
+from .._core.ported import port_in_place
+from .._core.wrapping import Method, wrapped
 from ._losses import get_assignments, get_losses
 from ._model import model_methods
 

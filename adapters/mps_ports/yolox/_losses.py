@@ -1,7 +1,8 @@
 """Replace a head's loss by the batched one, after checking on an example that the two agree."""
 
-import warnings
-import weakref
+import contextlib
+import copy
+import functools
 from typing import Any
 
 import torch
@@ -10,13 +11,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mps_ops.detection import BOX_AND_CENTRE, CENTRE, AssignmentRule, detection_loss, example_batch
 
-from .._fallback import NotCovered, report_fallback
-from .._wrapping import Method
+from .._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
+from .._core.guard import is_original, require_stock
+from .._core.parity import check_once, require_parity
+from .._core.wrapping import Method
 
 # Upstream's weight of the box loss in the total, which it calls ``reg_weight``.
 _BOX_WEIGHT = 5.0
-# For each head and each combination of its loss settings, the rule that reproduces its loss, or None if none does.
-_rules: "weakref.WeakKeyDictionary[nn.Module, dict[object, AssignmentRule | None]]" = weakref.WeakKeyDictionary()
+# The methods through which the distributions' losses assign labels, and the attributes that hold their loss modules.
+_ASSIGNER_METHODS = (
+    *("get_assignments", "get_l1_target", "get_geometry_constraint", "simota_matching"),
+    *("get_in_boxes_info", "dynamic_k_matching"),
+)
+_LOSS_MODULES = ("iou_loss", "bcewithlog_loss", "l1_loss")
 
 
 def _mps_device(inputs: object) -> torch.device | None:
@@ -71,51 +78,53 @@ def _matching_rule(upstream: Method, head: Any) -> AssignmentRule:
         NotCovered: If no rule gives the head's results.
     """
 
-    def as_tensor(results: tuple[Tensor | float, ...]) -> Tensor:
-        return torch.tensor([float(result) for result in results])
+    def on_example(loss: Method) -> Any:
+        outputs, labels, _, grid = example_batch(head.num_classes)
+        images, raw_boxes = torch.zeros(len(labels), 3, 96, 128), [outputs[..., :4] / 50]
+        x_shifts, y_shifts, strides = ([column.unsqueeze(0)] for column in grid.T.contiguous())
+        arguments = images, x_shifts, y_shifts, strides, labels, outputs, raw_boxes
+        with torch.no_grad():
+            return loss(copy.copy(head), *arguments, dtype=outputs.dtype)
 
-    no_warnings = warnings.catch_warnings(action="ignore")
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"), no_warnings:
-        try:
-            outputs, labels, _, grid = example_batch(head.num_classes)
-            images = torch.zeros(len(labels), 3, 96, 128)
-            x_shifts, y_shifts, strides = ([column.unsqueeze(0)] for column in grid.T.contiguous())
-            raw_boxes = [outputs[..., :4] / 50]
-            arguments = (images, x_shifts, y_shifts, strides, labels, outputs, raw_boxes)
-            # Ours run first, in case the head's own loss changes its inputs.
-            rules = (CENTRE, BOX_AND_CENTRE)
-            batched = [as_tensor(_batched_losses(rule, head, *arguments, dtype=outputs.dtype)) for rule in rules]
-            expected = as_tensor(upstream(head, *arguments, dtype=outputs.dtype))
-            for rule, results in zip(rules, batched, strict=True):
-                if results.allclose(expected, rtol=2e-5):
-                    return rule
-        except Exception as error:
-            raise NotCovered(f"it could not be compared with YOLOX's ({type(error).__name__}: {error})") from error
-    raise NotCovered("it gives other results than YOLOX's")
+    def checked(rule: AssignmentRule) -> AssignmentRule:
+        ours = functools.partial(_batched_losses, rule)
+        require_parity(lambda: on_example(ours), lambda: on_example(upstream), 2e-5, torch.device("cpu"))
+        return rule
+
+    with contextlib.suppress(NotCovered):
+        return checked(CENTRE)
+    return checked(BOX_AND_CENTRE)
 
 
-def _loss_settings(head: nn.Module) -> tuple[object, ...]:
-    """Return all that a script may change between steps: the L1 switch, the loss modules and their options."""
-    box, cross_entropy, l1 = (getattr(head, name, None) for name in ("iou_loss", "bcewithlog_loss", "l1_loss"))
-    modules = (box, cross_entropy, l1)
-    options = [getattr(module, name, None) for module in modules for name in ("loss_type", "reduction")]
-    weight_ids = [id(getattr(cross_entropy, name, None)) for name in ("weight", "pos_weight")]
-    return getattr(head, "use_l1", None), *modules, *options, *weight_ids
+def _checked_rule(upstream: Method, head: nn.Module) -> AssignmentRule:
+    """Return the rule for a head as it is now, or raise ``NotCovered`` if its own loss must run."""
+    cls = type(head)
+    require_covered(is_original(cls, "get_losses", upstream), f"{cls.__name__}.get_losses has been replaced")
+    methods = [name for name in _ASSIGNER_METHODS if hasattr(cls, name)]
+    require_stock(head, methods=methods, hooks=False)
+    losses = [getattr(head, name, None) for name in _LOSS_MODULES]
+    modules = [loss for loss in losses if isinstance(loss, nn.Module)]
+    for module in modules:
+        require_stock(module)
+        require_covered(
+            not (module._parameters or any(each is not None for each in module._buffers.values())), "it has weights"
+        )
+    # A script may change any option between steps, as upstream's trainer does with the L1 switch.
+    options = (
+        item for each in (head, *modules) for item in vars(each).items() if isinstance(item[1], int | float | str)
+    )
+    return check_once(head, (upstream, *losses, *options), lambda: _matching_rule(upstream, head))
 
 
 def get_losses(upstream: Method, head: nn.Module, *arguments: Any, **options: Any) -> Any:
     """Stand in for a head's ``get_losses``. Use the batched loss if it agrees with the head's, and else the head's."""
-    rules = _rules.setdefault(head, {})
-    key = (upstream, _loss_settings(head))
-    if key not in rules:
-        try:
-            rules[key] = _matching_rule(upstream, head)
-        except NotCovered as reason:
-            rules[key] = None
-            report_fallback("yolox", f"The loss of {type(head).__name__}", reason)
-    rule = rules[key]
-    if rule is None:
+    work = f"The loss of {type(head).__name__}"
+    try:
+        rule = _checked_rule(upstream, head)
+    except NotCovered as reason:
+        report_fallback("yolox", work, reason)
         return _call_upstream(upstream, head, *arguments, **options)
+    report_fast_path("yolox", work, "one assignment for the whole batch")
     return _batched_losses(rule, head, *arguments, **options)
 
 

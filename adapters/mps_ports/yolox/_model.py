@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mps_ops.runtime import is_traced, kernels_enabled
 
-from .._wrapping import Method, wrapped
+from .._core.wrapping import Method, wrapped
 from ._blocks import fused_blocks
 from ._inference import prepared
 
@@ -30,8 +30,7 @@ def _forward(upstream: Method, model: nn.Module, *arguments: Any, **options: Any
 def _apply(upstream: Method, model: nn.Module, *arguments: Any, **options: Any) -> Any:
     """``cpu``, ``to`` and ``half`` all call this. A model that leaves the GPU must not keep a recording there."""
     result = upstream(model, *arguments, **options)
-    if graph := vars(model).get(prepared.ATTRIBUTE):
-        graph.drop_stale_recording()
+    prepared.drop_if_stale(model)
     return result
 
 

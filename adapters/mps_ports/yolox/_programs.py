@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mps_ops.detection import nms
 
-from .._changes import Change, Rebind, Replace
-from .._on_import import WhenImported, cancel, on_import
-from .._wrapping import Method, wrapping_changes
+from .._core.changes import Change, rebind, replace
+from .._core.on_import import on_import, when_imported
+from .._core.wrapping import Method, wrapping_changes
 from ._postprocess import postprocess
 
 
@@ -22,10 +22,10 @@ def _utilities(utils: ModuleType) -> Iterator[Change]:
     """Yield the rows for ``yolox.utils``. A copy that serves only inference may lack the trainer's functions."""
     # Unpatching restores every name that is bound to the replacement. The replacement is therefore a separate
     # object, so that a module which imported our postprocess on purpose keeps it.
-    yield Rebind(utils.postprocess, functools.update_wrapper(functools.partial(postprocess), postprocess))
+    yield rebind(utils.postprocess, functools.update_wrapper(functools.partial(postprocess), postprocess))
     for name, wrapper in (("occupy_mem", _occupy_memory), ("save_checkpoint", _save_checkpoint)):
         if stock := getattr(utils, name, None):
-            yield Rebind(stock, functools.update_wrapper(functools.partial(wrapper, stock), stock))
+            yield rebind(stock, functools.update_wrapper(functools.partial(wrapper, stock), stock))
 
 
 def _occupy_memory(stock: Method, *args: Any, **kwargs: Any) -> None:
@@ -61,37 +61,26 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
 
 def _peekingduck_detector(detector: ModuleType) -> Iterator[Change]:
     """PeekingDuck's detector uses torchvision for these two functions alone. Other users of torchvision keep theirs."""
-    yield Replace(detector, "torchvision", SimpleNamespace(ops=SimpleNamespace(nms=nms, batched_nms=_batched_nms)))
+    yield replace(detector, "torchvision", SimpleNamespace(ops=SimpleNamespace(nms=nms, batched_nms=_batched_nms)))
 
 
-def _declare_missing_nms() -> None:
+def _declare_missing_nms() -> list[Change]:
+    """Let torchvision be imported without its compiled operators, since every distribution of YOLOX imports it.
+
+    Its import fails unless the operator ``nms`` is declared. Its own functions still raise their usual error. There is
+    nothing to undo, because the imported torchvision refers to the declaration.
+    """
     importlib.import_module("torchvision.extension")  # This loads the compiled operators, if it can.
     if not hasattr(torch.ops.torchvision, "nms"):
         torch.library.define("torchvision::nms", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-
-
-class _LetTorchvisionImport:
-    """Let torchvision be imported without its compiled operators, since every distribution of YOLOX imports it.
-
-    Its import fails unless the operator ``nms`` is declared. Its own functions still raise their usual error.
-    """
-
-    def check(self) -> None:
-        """Do nothing, since torchvision need not be installed."""
-
-    def apply(self) -> None:
-        on_import(["torchvision._meta_registrations"], _declare_missing_nms)
-
-    def undo(self) -> None:
-        """A declaration that has been made stays, because the imported torchvision refers to it."""
-        cancel(_declare_missing_nms)
+    return []
 
 
 def program_changes() -> list[Change]:
     """Return the rows for each distribution's own code. None of them imports a distribution."""
     return [
-        _LetTorchvisionImport(),
-        WhenImported("yolox.utils", _utilities),
-        WhenImported("yolox.models.yolox", _pixeltable_detector),
-        WhenImported("peekingduck.pipeline.nodes.model.yoloxv1.yolox_files.detector", _peekingduck_detector),
+        on_import(["torchvision._meta_registrations"], _declare_missing_nms),
+        when_imported("yolox.utils", _utilities),
+        when_imported("yolox.models.yolox", _pixeltable_detector),
+        when_imported("peekingduck.pipeline.nodes.model.yoloxv1.yolox_files.detector", _peekingduck_detector),
     ]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from yolox.config import YoloxConfig
 from yolox.models import yolox as upstream
 
-from .._files import staged
+from .._core.files import staged
 from ._head import port
 
 MODEL_NAMES = ("yolox_nano", "yolox_tiny", "yolox_s", "yolox_m", "yolox_l", "yolox_x")

@@ -17,7 +17,7 @@ def _parse_patch_size(text: str) -> tuple[int, ...]:
         raise typer.BadParameter(
             "give Z,Y,X or Y,X as multiples of 4, with Y and X equal, such as 16,64,64", param_hint="--patch-size"
         )
-    # So small a patch would need more of its pixels hidden than CAREamics allows.
+    # So small a patch would need more of its pixels masked than CAREamics allows.
     if sizes == (4, 4):
         raise typer.BadParameter("a 2-D patch must be at least 8,8", param_hint="--patch-size")
     return sizes
@@ -62,7 +62,9 @@ def flywing(
     from . import data, tutorial
 
     defaults = tutorial.QUICK if quick else tutorial.Settings()
-    settings = with_given(defaults, batch_size=batch_size, epochs=epochs, n2v2=n2v2, settle=quick or stack is not None)
+    settings = with_given(
+        defaults, batch_size=batch_size, epochs=epochs, n2v2=n2v2, freeze_batch_norm=quick or stack is not None
+    )
     with Run(
         "flywing", quick=quick, device=device, out=out, seed=seed, inputs=[stack], outputs=tutorial.OUTPUTS
     ) as run:

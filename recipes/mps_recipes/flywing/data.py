@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from .._download import download
-from .._folders import is_litter, report_skipped
+from .._folders import is_system_file, report_skipped
 from .._limits import MAX_CHANNELS, require_at_most, require_memory
 from . import tiff
 
@@ -35,7 +35,7 @@ def _from_zip(path: Path, axes: str | None) -> tiff.Stack:
     """Read the one TIFF file in a zip file, and name the other files in it."""
     try:
         with zipfile.ZipFile(path) as archive:
-            files = [name for name in archive.namelist() if not any(map(is_litter, PurePath(name).parts))]
+            files = [name for name in archive.namelist() if not any(map(is_system_file, PurePath(name).parts))]
             names = [name for name in files if PurePath(name.lower()).match("[!.]*.tif*")]
             report_skipped([name for name in files if name not in names and not name.endswith("/")], "not a TIFF file")
             if len(names) != 1:

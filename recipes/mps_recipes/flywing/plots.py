@@ -45,5 +45,5 @@ def losses(history: dict[str, list[float | None]]) -> None:
     for name, values in history.items():
         panel.plot(range(1, len(values) + 1), np.array(values, float), marker=".", label=name.capitalize())
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.set(xlabel="Epoch", ylabel="Squared error at the hidden voxels", title="Noise2Void loss")
+    panel.set(xlabel="Epoch", ylabel="Squared error at the masked voxels", title="Noise2Void loss")
     panel.legend()

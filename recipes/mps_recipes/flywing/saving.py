@@ -7,8 +7,9 @@ from careamics.careamist import Callback, Trainer
 from torch import nn
 
 from .._checkpoints import Checkpoints, require_epochs_left, require_same
+from .._old_checkpoints import upgrade_flywing
 
-# The entry that the recipe adds to Lightning's checkpoint, which CAREamics ignores. Older checkpoints lack it.
+# The entry that the recipe adds to Lightning's checkpoint, which CAREamics ignores.
 _KEY = "mps_recipes"
 _LOGGED_NAMES = {"training": "train_loss_epoch", "validation": "val_loss"}
 
@@ -29,19 +30,18 @@ class SaveEachEpoch(Callback):
         self._checkpoints = checkpoints
         self._settings = settings
 
-    def go_on_from(self, checkpoint: dict[str, Any], module: nn.Module, epochs: int) -> None:
+    def resume_from(self, checkpoint: dict[str, Any], module: nn.Module, epochs: int) -> None:
         """Take over a checkpoint's history, or raise ``ValueError`` if it does not suit this run of ``epochs``."""
-        stored = checkpoint.get(_KEY, {})
-        require_same(stored.get("settings", {}), self._settings)
+        stored = upgrade_flywing(checkpoint)
+        require_same(stored["settings"], self._settings)
         try:
             module.load_state_dict(checkpoint["state_dict"])
-            done = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
         except (KeyError, RuntimeError) as error:
             raise ValueError(
                 f"Cannot resume: {self._checkpoints.path} holds another network. Give the options of its run."
             ) from error
-        require_epochs_left(done, epochs)
-        self.history = stored.get("history") or {name: [None] * done for name in _LOGGED_NAMES}
+        self.history = stored["history"]
+        require_epochs_left(len(self.history["training"]), epochs)
 
     def on_train_epoch_end(self, trainer: Trainer, module: nn.Module) -> None:
         epoch = trainer.current_epoch + 1

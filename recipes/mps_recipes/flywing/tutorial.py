@@ -17,14 +17,15 @@ from . import brightness, plots, tiff
 from .progress import Progress
 from .saving import SaveEachEpoch
 
-# The checkpoint comes first. In the folder "training", CAREamics numbers its runs and replaces nothing.
+# The first name must be the checkpoint's. In the folder "training", CAREamics numbers its runs and replaces nothing.
 OUTPUTS = ("model.ckpt", "denoised.tif", "denoised.ome.tif", "loss.png", "before_and_after.png")
-# The smallest side at which every 2-D patch has a hidden pixel.
+# The smallest side at which every 2-D patch has a masked pixel.
 _MIN_PATCH_SIDE = 24
 # A stack must hold this many patches, so that one is left to validate on.
 _MIN_PATCHES = 4
-# A patch is sure to have a hidden voxel if it spans this many cells of the masking grid, or has this many on average.
-_SAFE_CELLS, _SAFE_SPOTS = 4, 20
+# A patch is sure to have a masked voxel if it spans this many cells of the masking grid, or if it has this many
+# blind spots on average.
+_MIN_GRID_CELLS, _MIN_BLIND_SPOTS = 4, 20
 
 
 class Settings(NamedTuple):
@@ -37,10 +38,10 @@ class Settings(NamedTuple):
         steps: The most steps in an epoch, or None for all of the stack.
         validation_patches: The most patches to hold out.
         channels: The number of feature channels at the UNet's top level.
-        hidden_percent: The share of each patch's voxels that Noise2Void hides, in percent.
+        masked_percent: The share of each patch's voxels that Noise2Void masks, in percent.
         learning_rate: Adam's initial learning rate.
         n2v2: Whether to use N2V2.
-        settle: Whether to freeze BatchNorm for the last third of the epochs. See ``brightness.py``.
+        freeze_batch_norm: Whether to freeze BatchNorm for the last third of the epochs. See ``brightness.py``.
     """
 
     patch_size: tuple[int, ...] = (16, 64, 64)
@@ -49,14 +50,14 @@ class Settings(NamedTuple):
     steps: int | None = None
     validation_patches: int = 10
     channels: int = 32
-    hidden_percent: float = 0.2
+    masked_percent: float = 0.2
     learning_rate: float = 1e-3
     n2v2: bool = False
-    settle: bool = False
+    freeze_batch_norm: bool = False
 
 
 QUICK = Settings(
-    (8, 32, 32), epochs=12, steps=20, validation_patches=4, channels=8, hidden_percent=3, learning_rate=5e-3
+    (8, 32, 32), epochs=12, steps=20, validation_patches=4, channels=8, masked_percent=3, learning_rate=5e-3
 )
 
 
@@ -101,17 +102,17 @@ def as_samples(stack: tiff.Stack, settings: Settings) -> np.ndarray:
     return stack.voxels.swapaxes(1, 2).reshape(-1, stack.voxels.shape[1], *stack.voxels.shape[3:])
 
 
-def _hidden_percent(settings: Settings) -> float:
-    """Raise the share of hidden voxels for small patches, since a batch without any has a loss of NaN.
+def _masked_percent(settings: Settings) -> float:
+    """Raise the share of masked voxels for small patches, since a batch without any has a loss of NaN.
 
-    CAREamics hides one voxel in each cell of a grid. One cell in a patch is too few: through careamics 0.3.2, a
-    voxel that draws its own value does not count as hidden.
+    CAREamics masks one voxel in each cell of a grid. One cell in a patch is too few: through careamics 0.3.2, a
+    voxel that draws its own value does not count as masked.
     """
     patch_size, voxels = settings.patch_size, math.prod(settings.patch_size)
-    max_cell_voxels = min(min(patch_size) ** len(patch_size), voxels / _SAFE_CELLS)
+    max_cell_voxels = min(min(patch_size) ** len(patch_size), voxels / _MIN_GRID_CELLS)
     percent_for_whole_cells = 101 / max_cell_voxels  # 101 leaves a margin for rounding.
-    percent_for_many_spots = 100 * _SAFE_SPOTS / voxels
-    return max(settings.hidden_percent, min(percent_for_whole_cells, percent_for_many_spots))
+    percent_for_many_spots = 100 * _MIN_BLIND_SPOTS / voxels
+    return max(settings.masked_percent, min(percent_for_whole_cells, percent_for_many_spots))
 
 
 def configuration(stack: tiff.Stack, settings: Settings, seed: int, trainer: dict[str, object]) -> Configuration:
@@ -143,7 +144,7 @@ def configuration(stack: tiff.Stack, settings: Settings, seed: int, trainer: dic
         augmentations=[],
         n_val_patches=max(1, min(settings.validation_patches, patches // 5)),
         use_n2v2=settings.n2v2,
-        masked_pixel_percentage=_hidden_percent(settings),
+        masked_pixel_percentage=_masked_percent(settings),
         model_params={"num_channels_init": settings.channels},
         optimizer_params={"lr": settings.learning_rate},
         trainer_params=trainer,
@@ -163,14 +164,14 @@ def train(
         "enable_model_summary": False,
     }
     config = configuration(stack, settings, run.seed, trainer)
-    # Checkpoints store these, under these names.
+    # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.
     fixed = {"--seed": run.seed, "--quick": run.quick, "--n2v2": settings.n2v2, "--patch-size": settings.patch_size}
     fixed |= {"--batch-size": settings.batch_size, "--channel": [channel + 1 for channel in channels]}
     saver = SaveEachEpoch(checkpoints, fixed | {"shape of the stack": stack.voxels.shape})
-    callbacks = [progress, saver, brightness.FreezeBatchNorm()] if settings.settle else [progress, saver]
+    callbacks = [progress, saver, brightness.FreezeBatchNorm()] if settings.freeze_batch_norm else [progress, saver]
     careamist = CAREamistMPS(config, work_dir=run.out / "training", callbacks=callbacks, enable_progress_bar=False)
     if earlier := checkpoints.load():
-        saver.go_on_from(earlier, careamist.model, settings.epochs)
+        saver.resume_from(earlier, careamist.model, settings.epochs)
         # CAREamics hands this to Lightning, which restores the optimiser and the epoch.
         careamist.checkpoint_path = checkpoints.path
     print(f"Patches of {settings.patch_size}, {settings.batch_size} to a batch, for {settings.epochs} epochs")
@@ -220,7 +221,7 @@ def main(
         channels: The channels to denoise, sorted and counted from 0. The others are copied.
         truth: Its TCZYX voxels without noise, if they are known.
         settings: The run's settings.
-        checkpoints: Where to save the model, and perhaps to go on from.
+        checkpoints: Where to save the model, and perhaps to resume from.
     """
     progress = Progress(run)
     with warnings.catch_warnings():

@@ -21,7 +21,7 @@ HEART_URL = "https://exampledata.scverse.org/scvi-tools/hca_subsampled_20k.h5ad"
 _LEAST_GENE_COUNT = 3
 # A smaller batch says too little about a gene's variance, so it has no say in the choice of genes.
 _LEAST_CELLS_TO_RANK = 100
-# The plots and scores look at this many neighbours of a cell.
+# The graph and the scores look at this many neighbours of a cell.
 NEIGHBOURS = 15
 
 
@@ -55,7 +55,8 @@ def generate(cells: int = 1200, genes: int = 300) -> AnnData:
 
 
 def _read(source: Source, *, quick: bool) -> tuple[AnnData, Columns]:
-    request, (batch, covariates, labels) = formats.Request("--data", source.counts), source.columns
+    request = formats.Request("--data", source.counts, keeps_all=True)
+    batch, covariates, labels = source.columns
     if source.path:
         return formats.read(source.path, request), source.columns
     if quick:
@@ -99,18 +100,19 @@ def _most_variable(adata: AnnData, batch: str, count: int) -> np.ndarray:
     return np.sort(table.index[table["highly_variable"]].astype(int))
 
 
-def with_chosen_genes(adata: AnnData, batch: str, count: int) -> AnnData:
-    """Keep the ``count`` most variable genes, or all that have counts for 0, and the cells with a count of any."""
-    all_genes = adata.n_vars
-    adata = subset(adata, genes=np.flatnonzero(np.ravel(adata.X.sum(0)) >= _LEAST_GENE_COUNT))
-    if 0 < count < adata.n_vars:
-        adata = subset(adata, genes=_most_variable(adata, batch, count))
-    has_counts = np.ravel(adata.X.sum(1)) > 0
-    if not has_counts.all():
-        print(f"Warning: {np.count_nonzero(~has_counts):,} cells have no count of the chosen genes, and are left out.")
-    adata = subset(adata, rows=np.flatnonzero(has_counts))
-    if min(adata.n_obs - NEIGHBOURS, adata.n_vars) < 3:
-        raise ValueError(f"Only {adata.n_obs} cells and {adata.n_vars} genes are left, which is too few to integrate.")
-    batches = adata.obs[batch].nunique()
-    print(f"Training on {adata.n_obs:,} cells in {batches} batches, and on {adata.n_vars:,} of {all_genes:,} genes.")
-    return adata
+def choose(adata: AnnData, batch: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the cells and of the genes to train on.
+
+    Those are the ``count`` most variable genes, or all that have counts for 0, and the cells with a count of any.
+    """
+    genes = np.flatnonzero(np.ravel(adata.X.sum(0)) >= _LEAST_GENE_COUNT)
+    if 0 < count < len(genes):
+        genes = genes[_most_variable(subset(adata, genes=genes), batch, count)]
+    rows = np.flatnonzero(adata.X @ np.isin(np.arange(adata.n_vars), genes).astype("float32"))
+    if left_out := adata.n_obs - len(rows):
+        print(f"Warning: {left_out:,} cells have no count of the chosen genes, and are left out.")
+    if min(len(rows) - NEIGHBOURS, len(genes)) < 3:
+        raise ValueError(f"Only {len(rows)} cells and {len(genes)} genes are left, which is too few to integrate.")
+    batches = adata.obs[batch].iloc[rows].nunique()
+    print(f"Training on {len(rows):,} cells in {batches} batches, and on {len(genes):,} of {adata.n_vars:,} genes.")
+    return rows, genes

@@ -26,7 +26,7 @@ def scvi_integration(
         str | None, Option(help="A column of cell types, for the plots and scores. Training never sees it.")
     ] = None,
     genes: Annotated[
-        int | None, Option(min=0, help="How many highly variable genes to keep. 0 keeps all.", show_default="1200")
+        int | None, Option(min=0, help="How many highly variable genes to use. 0 uses all.", show_default="1200")
     ] = None,
     latent_dimensions: Annotated[
         int | None, Option(min=2, max=MAX_LATENT_DIMENSIONS, help="The size of the latent space.", show_default="10")

@@ -41,6 +41,7 @@ class _Resumable(Callback):
 
     Attributes:
         losses: The negative ELBO of each finished epoch, an earlier run's included.
+        held_out_losses: The same for the held-out cells. It is NaN where an earlier run did not score them.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class _Resumable(Callback):
         self._run, self._checkpoints, self._earlier, self._settings = run, checkpoints, earlier, settings
         self._written_at = -math.inf
         self.losses: list[float] = list(earlier["losses"]) if earlier else []
+        self.held_out_losses: list[float] = list((earlier or {}).get("held_out_losses", [math.nan] * len(self.losses)))
 
     def on_fit_start(self, trainer: Trainer, plan: LightningModule) -> None:
         if self._earlier:
@@ -65,11 +67,13 @@ class _Resumable(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, plan: LightningModule) -> None:
         self.losses.append(float(trainer.callback_metrics["elbo_train"]))
+        self.held_out_losses.append(float(trainer.callback_metrics["elbo_validation"]))
         self._bar.set_postfix(loss=self.losses[-1], refresh=False)
         self._bar.update()
         if time.monotonic() - self._written_at > _CHECKPOINT_SECONDS or len(self.losses) == trainer.max_epochs:
             state = {"module": plan.module.state_dict(), "optimiser": trainer.optimizers[0].state_dict()}
-            self._checkpoints.save({**state, "losses": self.losses, "settings": self._settings})
+            losses = {"losses": self.losses, "held_out_losses": self.held_out_losses}
+            self._checkpoints.save({**state, **losses, "settings": self._settings})
             self._written_at = time.monotonic()
 
     def on_fit_end(self, trainer: Trainer, plan: LightningModule) -> None:
@@ -96,8 +100,8 @@ def _what_must_not_change(run: Run, adata: AnnData, columns: Columns, settings: 
 
 def fit(
     run: Run, adata: AnnData, columns: Columns, settings: Settings, checkpoints: Checkpoints
-) -> tuple[SCVIMPS, list[float]]:
-    """Return the trained model, and the negative ELBO of each epoch."""
+) -> tuple[SCVIMPS, list[float], list[float]]:
+    """Return the trained model, and the negative ELBO of each epoch for the training and the held-out cells."""
     epochs, fixed = (
         settings.epochs or get_max_epochs_heuristic(adata.n_obs),
         _what_must_not_change(run, adata, columns, settings),
@@ -123,7 +127,8 @@ def fit(
         batch_size=settings.batch_size,
         datasplitter_kwargs={"external_indexing": [order[:n_train], order[n_train:], order[:0]]},
         plan_kwargs={"lr": settings.learning_rate, "n_epochs_kl_warmup": settings.warm_up_epochs},
+        check_val_every_n_epoch=1,
         callbacks=[resumable],
         enable_progress_bar=False,
     )
-    return model, resumable.losses
+    return model, resumable.losses, resumable.held_out_losses

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import FixedPoints, SamplePoints
 
-from .._folders import is_litter, report_skipped
+from .._folders import is_system_file, report_skipped
 from .._limits import MAX_CLASSES, require_at_most, require_memory
 from .._run import Run
 from .._text import require_names
@@ -58,7 +58,7 @@ def _files_by_class(root: Path, run: Run) -> dict[str, dict[str, list[Path]]]:
     report_skipped(strays, "not in a class's folder" + " in train, val or test" * splits_come_first)
     # A folder without shapes is a class that lacks its files, unless it is there to hold the results.
     for folder in () if splits_come_first else root.iterdir():
-        is_ordinary = folder.is_dir() and not folder.name.startswith((".", "__")) and not is_litter(folder.name)
+        is_ordinary = folder.is_dir() and not folder.name.startswith((".", "__")) and not is_system_file(folder.name)
         if is_ordinary and not run.holds_results(folder):
             classes.setdefault(folder.name, {})
     return dict(sorted(classes.items()))
@@ -159,7 +159,7 @@ def main(run: Run, folder: Path | None, settings: Settings, resume: bool) -> Non
         run: The run.
         folder: The user's shapes. None means ModelNet10, or generated shapes in a quick run.
         settings: How to train.
-        resume: Whether to go on from the checkpoint among the results.
+        resume: Whether to resume from the checkpoint among the results.
     """
     checkpoints = checkpoints_of(run, resume)
     torch_geometric.seed_everything(run.seed)

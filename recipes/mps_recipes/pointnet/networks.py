@@ -34,7 +34,7 @@ def _concatenate(*matrices: Tensor | None) -> Tensor:
 
 
 class SetAbstraction(nn.Module):
-    """Samples centres, and describes each by the points around it.
+    """Samples centroids, and pools the features of the points around each.
 
     Args:
         ratio: The share of the points that become centres.
@@ -58,7 +58,7 @@ class SetAbstraction(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Describes shapes at ever coarser levels.
+    """Encodes shapes at successively coarser resolutions.
 
     Args:
         features: The channels of each input point, besides its position.

@@ -25,7 +25,7 @@ QUICK = Settings(epochs=10, batch_size=4, anneal=True)
 _MAX_TRAINING_POINTS = 2560
 _SHAPES_SHOWN = 4
 _COLUMNS = (*tables.POSITION, "nx", "ny", "nz", "part")
-# What a batch takes at least, for each of its points.
+# A lower bound on the memory that a batch takes for each of its points.
 _TRAINING_BYTES_PER_POINT, _TEST_BYTES_PER_POINT = 12_000, 3_000
 
 
@@ -137,7 +137,7 @@ def main(run: Run, folder: Path | None, category: str, settings: Settings, resum
         folder: A local copy of ShapeNet's part benchmark. None means a download, or generated planes in a quick run.
         category: The name of a category, or of a folder in ``folder``.
         settings: How to train.
-        resume: Whether to go on from the checkpoint among the results.
+        resume: Whether to resume from the checkpoint among the results.
     """
     checkpoints = checkpoints_of(run, resume)
     torch_geometric.seed_everything(run.seed)

@@ -27,7 +27,7 @@ _NAME_PATTERNS = {
     "part": ("part", r"(.* )?(part|label|class|classification|seg|segment)( .*)?"),
 }
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-# The mark that starts a comment. A colour such as #ff0000 is none, nor is a spreadsheet's #N/A or #REF!.
+# The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
 _COMMENT = re.compile(r"\s*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+")
 # Digits in groups, as in "1,234.5" or "1 234". Such a cell is no number, but neither is it a name.
 _GROUPED_DIGITS = r"[-+−]?[\d.,]+(\s+[-+−]?[\d.,]+)*"
@@ -49,7 +49,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _is_point(line: str, separator: str) -> bool:
     """Return whether a line is a row of the table, be it an incomplete one, and no title, count or header."""
     is_number = [bool(_NUMBER.fullmatch(cell)) for cell in _cells(line, separator)]
-    # Between spaces, the words of a title such as "Scan 3 of 12" are cells too.
+    # If spaces separate the cells, a title such as "Scan 3 of 12" splits into cells too.
     needed = 3 if separator == " " and len(is_number) > 3 else 2
     return not _COMMENT.match(line) and sum(is_number) >= needed
 
@@ -105,7 +105,7 @@ def _read_text(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
 def _read_array(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
     """Return the rows of a ``.npy`` file, numbered from 1, and the names of its fields if it has any."""
     try:
-        # Mapping the file checks that it is as long as its header declares.
+        # Memory-mapping the file checks that it is as long as its header declares.
         array = np.array(np.lib.format.open_memmap(path, "r"))
     except ValueError as error:
         raise ValueError(f"it is cut short, or is not an array of numbers saved by NumPy ({error})") from error
@@ -162,7 +162,7 @@ def _first_measurements(table: pd.DataFrame, filled: list[int], header: list[str
     numeric = [place for place in filled if not _is_text(table[place])]
     if len(numeric) > len(wanted) and (header[:1] == [""] or counts_rows(table[numeric[0]])):
         del numeric[0]
-    # Any columns may follow a position, but more than the wanted ones would leave a label's place in doubt.
+    # Extra columns after x, y and z are harmless, but with labels they leave in doubt which column holds those.
     if len(numeric) < len(wanted) or len(numeric) > len(wanted) > len(POSITION):
         raise ValueError(f"it has {len(numeric)} columns of numbers, and needs {', '.join(wanted)}")
     if len(position := _named_columns(header, POSITION)) == len(POSITION):

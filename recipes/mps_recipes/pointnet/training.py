@@ -13,9 +13,10 @@ from torch_geometric.loader import DataLoader
 import mps_ports
 
 from .._checkpoints import Checkpoints, require_epochs_left, require_same
+from .._old_checkpoints import upgrade_pointnet
 from .._run import Run
 
-# The checkpoint comes first.
+# The first name must be the checkpoint's.
 OUTPUTS = ("checkpoint.pt", "history.png", "predictions.png")
 _LEARNING_RATE = 0.001
 _BATCH_NORM_MOMENTUM = 0.1
@@ -131,15 +132,6 @@ def _optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return state | {"state": moments}
 
 
-def _restore(checkpoint: dict[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> History:
-    """Load a checkpoint, and return its history. An older one holds only the weights, labels and epoch."""
-    model.load_state_dict(checkpoint["model"])
-    if "optimizer" in checkpoint:
-        optimizer.load_state_dict(checkpoint["optimizer"])
-    unknown = [None] * checkpoint["epoch"]
-    return checkpoint.get("history") or History(loss=list(unknown), held_out=list(unknown))
-
-
 def checkpoints_of(run: Run, resume: bool) -> Checkpoints:
     """Return the run's checkpoints. A new run sets an earlier one's plots aside with them."""
     return Checkpoints(run, OUTPUTS[0], OUTPUTS[1:], resume=resume)
@@ -165,7 +157,7 @@ def fit(
         transform: What is applied to a training shape each time that it is drawn.
         score: What turns the predictions for the held-out shapes into one number.
         settings: The length of the run, and its batch size.
-        checkpoints: Where to save, and perhaps to go on from.
+        checkpoints: Where to save, and perhaps to resume from.
 
     Returns:
         The last epoch's predictions for the held-out shapes, and the history.
@@ -178,14 +170,18 @@ def fit(
     optimizer = torch.optim.Adam(model.parameters(), lr=_LEARNING_RATE)
     loader = _training_loader(split.training, transform, settings.batch_size)
     history = History(loss=[], held_out=[])
-    # Checkpoints store these, under these names.
+    # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.
     fixed = {"--seed": run.seed, "--quick": run.quick, "--points": settings.points}
     fixed |= {"number of training shapes": len(split.training), "number of test shapes": len(split.held_out)}
     if earlier := checkpoints.load():
+        earlier = upgrade_pointnet(earlier)
         require_same({"list of labels": earlier.get("labels")}, {"list of labels": split.labels})
-        require_same(earlier.get("settings", {}), fixed)
+        require_same(earlier["settings"], fixed)
         require_epochs_left(earlier["epoch"], settings.epochs)
-        history = _restore(earlier, model, optimizer)
+        model.load_state_dict(earlier["model"])
+        if earlier["optimizer"]:
+            optimizer.load_state_dict(earlier["optimizer"])
+        history = earlier["history"]
     epochs = range(len(history["loss"]) + 1, settings.epochs + 1)
     with mps_ports.patch("pyg"), run.progress(total=len(epochs) * len(loader), unit="step") as progress:
         if not epochs:

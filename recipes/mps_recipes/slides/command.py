@@ -76,15 +76,18 @@ def cell2location(
     detection_alpha: Annotated[
         float | None, _model("Use 200 if detection varies little within a slide.", "20", callback=_positive)
     ] = None,
-    epochs: Annotated[int | None, _model("For the mapping.", "30000", min=1, max=MAX_EPOCHS)] = None,
+    epochs: Annotated[
+        int | None, _model("For the mapping.", "at most 3000; 30000 with --no-fast", min=1, max=MAX_EPOCHS)
+    ] = None,
     fast: Annotated[
-        bool,
+        bool | None,
         Option(
-            "--fast",
-            help="Use a faster optimiser, which stops by itself within 3,000 epochs.",
+            "--fast/--no-fast",
+            help="Fit until the loss levels off, within 3,000 epochs, or else take the tutorial's fixed schedule.",
+            show_default="--fast; --no-fast for lymph-node",
             rich_help_panel="Mapping",
         ),
-    ] = False,
+    ] = None,
     batch_size: Annotated[int | None, _model("Locations in a step.", "all", min=1, max=MAX_ROWS)] = None,
     checkpoint: Annotated[
         Path | None, _model("A folder for the mapping's checkpoint. A run resumes from it.", file_okay=False)
@@ -112,12 +115,10 @@ def cell2location(
     from .formats import Request
 
     name = context.info_name or "cell2location"
-    # Under its first name, the command has always read X without a look at the layers.
-    prefers_x = name == "lymph-node"
-    paths, request = tuple(spatial or ()), Request("--spatial", spatial_counts, table, bin_size, prefers_x)
+    paths, request = tuple(spatial or ()), Request("--spatial", spatial_counts, table, bin_size)
     slides = data.SpatialOptions(paths, request, sample_key, coordinates, cells_per_location, nuclei_key)
     columns = data.Columns(labels_key, batch_key, tuple(covariate or ()))
-    request = Request("--reference", reference_counts, prefers_x=prefers_x)
+    request = Request("--reference", reference_counts)
     cells = data.ReferenceOptions(reference, request, columns, signatures)
     defaults = training.QUICK if quick else training.Settings()
     if quick and not paths:
@@ -128,7 +129,6 @@ def cell2location(
         reference_epochs=reference_epochs,
         epochs=epochs,
         batch_size=batch_size,
-        fast=fast,
         gene_min_cells=gene_min_cells,
         gene_min_share=gene_min_share,
         gene_min_mean=gene_min_mean,
@@ -138,6 +138,10 @@ def cell2location(
     files = [*paths, reference, signatures]
     with Run(name, quick=quick, device=device, out=out, seed=seed, inputs=files, outputs=results.OUTPUTS) as run:
         checkpoints = results.checkpoints_of(run, checkpoint, resume=resume)
+        earlier = results.earlier_run(run, checkpoints, checkpoint)
+        if fast is None:
+            fast = name != "lymph-node" if earlier.is_fast is None else earlier.is_fast
+        settings, slides = settings._replace(fast=fast), slides._replace(is_resumed=earlier.has_mapping)
         with run.step("Read the data"):
             inputs = data.load(slides, cells, quick=quick)
         tutorial.main(run, inputs, settings, wanted, checkpoints, checkpoint)

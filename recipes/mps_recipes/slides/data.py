@@ -30,7 +30,10 @@ EXPECTED_CELLS = "expected_cells_prior"
 
 
 class SpatialOptions(NamedTuple):
-    """The options about the slides, under the command's names. No ``paths`` means the tutorial's slide."""
+    """The options about the slides, under the command's names. No ``paths`` means the tutorial's slide.
+
+    ``is_resumed`` says that their mapping has begun, so that its checkpoint has settled the prior.
+    """
 
     paths: tuple[Path, ...] = ()
     request: Request = Request("--spatial")
@@ -38,6 +41,7 @@ class SpatialOptions(NamedTuple):
     coordinates: tuple[str, str] | None = None
     cells_per_location: float | None = None
     nuclei_key: str | None = None
+    is_resumed: bool = False
 
 
 class Columns(NamedTuple):
@@ -128,7 +132,7 @@ def _prepare_slides(adata: AnnData, source: Path, options: SpatialOptions) -> tu
     other = next((slide.bin_size for slide in slides.values() if slide.bin_size not in (None, wanted)), None)
     if wanted and other:
         raise ValueError(f"--bin-size is {wanted}, but {source} has only bins of {other:g} µm.")
-    given = options.cells_per_location, options.nuclei_key
+    given = options.cells_per_location, options.nuclei_key, options.is_resumed
     adata.obs[EXPECTED_CELLS] = priors.expected_cells(adata, adata.obs[locations.SLIDE], slides, *given)
     return adata, slides
 
@@ -163,7 +167,7 @@ def load(spatial: SpatialOptions, reference: ReferenceOptions, *, quick: bool) -
             if (earlier := by_totals.setdefault(totals, path)) != path:
                 print(f"Warning: {earlier} and {path} have the same counts, so one slide seems to be given twice.")
             pairing = genes.pair(part.var, target_genes, str(path), target_name)
-            # The slides may match by different kinds of name. All genes get the kind by which the first one did.
+            # One slide may match the reference by symbols and another by ids. The first slide's kind names all genes.
             names = pairing.reference_names if names is None else names
             is_named = np.isin(pairing.in_reference, genes.usable(names))
             part = genes.renamed(part, pairing.in_slide[is_named], names[pairing.in_reference[is_named]])

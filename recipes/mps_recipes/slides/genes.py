@@ -16,7 +16,7 @@ FEWEST_GENES = 10
 _PREFERRED_COLUMNS = ("gene_ids", "GeneID-2", "gene_id", "feature_name", "SYMBOL")
 _NAME_COLUMN = re.compile(r"gene|feature|ensembl|entrez|hgnc|mgi|symbol|name|index|ids?$", re.IGNORECASE)
 _NUMBER_COLUMN = re.compile(r"entrez|ids?$", re.IGNORECASE)
-# No table of genes is this long, and any list of Entrez ids has larger numbers.
+# This tells row numbers from Entrez ids: no table of genes is this long, and any list of ids has larger numbers.
 _MAX_ROW_NUMBER = 100_000
 _INDEX = "names"
 
@@ -26,7 +26,7 @@ def _without_versions(names: pd.Index) -> pd.Index:
     return names.str.replace(r"^(ENS[A-Z]*G\d+)\.\d+$", r"\1", regex=True)
 
 
-# How two names may differ, from strict to lenient, with the words for it.
+# The ways to normalise names before matching them, from strict to lenient, each with its description.
 _SPELLINGS: dict[str, Callable[[pd.Index], pd.Index]] = {
     "": lambda names: names,
     ", without Ensembl's versions": _without_versions,
@@ -112,7 +112,8 @@ def pair(slide: pd.DataFrame, reference: pd.DataFrame, source: str, target: str)
     repeated = sum(
         (names.duplicated(keep=False) & (names != "")).sum() for names in (ours[our_kind], theirs[their_kind])
     )
-    # These reflect how the cells were prepared rather than how many there are. Either table may have the symbols.
+    # Mitochondrial genes reflect how the cells were prepared rather than how many there are.
+    # Either table may have the symbols.
     is_mitochondrial = _is_mitochondrial(ours)[in_slide] | _is_mitochondrial(theirs)[in_reference]
     if repeated or is_mitochondrial.any():
         print(f"Left out: {is_mitochondrial.sum():,} mitochondrial genes, and {repeated:,} whose names repeat.")

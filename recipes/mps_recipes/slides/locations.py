@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from mps_ports.scvi import row_totals
+from mps_ports.scvi import row_totals, unused_name
 
 from .._limits import MAX_BATCHES, require_at_most
 from .._text import distinct, require_names
-from .results import unused
 from .subsets import subset
 
 # The columns of obs that the recipe adds, with each location's slide and its name in the user's file.
@@ -209,7 +208,7 @@ def name_slide_column(spatial: AnnData) -> str:
     """Move the slides to the column ``sample`` or, if the user's column of that name differs, to one of their own."""
     slides = spatial.obs.pop(SLIDE)
     is_free = "sample" not in spatial.obs or (spatial.obs["sample"].astype(str) == slides.astype(str)).all()
-    column = "sample" if is_free else unused("slide", spatial.obs)
+    column = "sample" if is_free else unused_name("slide", spatial.obs)
     spatial.obs[column] = slides
     return column
 

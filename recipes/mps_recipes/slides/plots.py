@@ -19,7 +19,7 @@ from scipy.spatial import KDTree
 from .._text import plot_text
 
 _COLUMNS = 4
-# So many characters fit above a panel, at this size in points.
+# The number of characters that fit in a panel's title, and the title's font size in points.
 _TITLE_WIDTH, _TITLE_SIZE = 36, 12
 # More locations than this would be too small to see, so they are averaged within the pixels of an image.
 _MAX_CIRCLES = 20_000
@@ -76,23 +76,30 @@ class SlideMap:
             axis.imshow(image.reshape(*self._shape, 4), extent=self._extent)
         axis.set(aspect="equal", xlim=(self._low[0], self._high[0]), ylim=(self._high[1], self._low[1]))
 
-    def panels(self, values: pd.DataFrame) -> None:
-        """Draw a panel for each column. As in the tutorial, each colour scale runs from 0 to the 99.2th percentile."""
+    def panels(self, values: pd.DataFrame, units: Sequence[str], note: str = "") -> None:
+        """Draw a panel for each column. As in the tutorial, each colour scale runs from 0 to the 99.2th percentile.
+
+        Args:
+            values: Of shape (locations, panels).
+            units: The label of each panel's colour bar.
+            note: A line under the slide's name.
+        """
         columns = min(_COLUMNS, values.shape[1]) if values.shape[1] != 6 else 3
         rows = math.ceil(values.shape[1] / columns)
-        height = 3.4 * rows + 0.5
+        width, height = 4 * columns + 0.9, 3.4 * rows + 0.75
         # Fixed margins spare Matplotlib from drawing all panels again to find them.
-        margins = {"left": 0.02, "right": 0.94, "bottom": 0.1 / height, "top": 1 - 0.8 / height, "wspace": 0.3}
-        figure, axes = plt.subplots(rows, columns, figsize=(4 * columns, height), squeeze=False, gridspec_kw=margins)
-        figure.suptitle(plot_text(self._name), y=1 - 0.1 / height)
+        margins = {"left": 0.02, "right": 1 - 1.1 / width, "bottom": 0.1 / height, "top": 1 - 1.05 / height}
+        margins["wspace"] = 0.4
+        figure, axes = plt.subplots(rows, columns, figsize=(width, height), squeeze=False, gridspec_kw=margins)
+        figure.suptitle(plot_text(f"{self._name}\n{note}"), y=1 - 0.1 / height)
         for axis in axes.flat:
             axis.set_axis_off()
-        for axis, (name, column) in zip(axes.flat, values.items(), strict=False):
+        for axis, (name, column), unit in zip(axes.flat, values.items(), units, strict=False):
             shown = self._shown(column.to_numpy())
             colours = ScalarMappable(Normalize(0, np.quantile(shown, 0.992) or shown.max() or 1), "magma")
             self._draw(axis, shown, colours)
             _set_panel_title(axis, name)
-            figure.colorbar(colours, axis.inset_axes((1.03, 0.1, 0.04, 0.8)))
+            figure.colorbar(colours, axis.inset_axes((1.03, 0.1, 0.04, 0.8)), label=unit)
 
     def largest(self, title: str, values: Any, names: Sequence[str], order: Sequence[int]) -> None:
         """Colour each location by the column in which it has its largest value.

@@ -1,7 +1,7 @@
 """The tables and maps of the abundances, and the tutorial's optional last steps."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,9 @@ from .locations import BARCODE, Slide
 _MAX_SLIDE_NAME = 55
 # Regions and groups are learnt from this many locations at most, and then applied to all.
 _LOCATIONS_TO_FIT = 20_000
+
+# What the tables and plots call each summary of the posterior.
+SUMMARY_NAMES = {"q05": "5% quantile", "means": "mean"}
 
 
 class _Map(NamedTuple):
@@ -42,16 +45,17 @@ class Report:
         spatial: The locations.
         sample: The column of its ``obs`` with each location's slide.
         slides: The slides, by name.
+        summary: The summary of the posterior that the abundances are, as a key of ``SUMMARY_NAMES``.
     """
 
-    def __init__(self, run: Run, spatial: AnnData, sample: str, slides: dict[str, Slide]) -> None:
-        self._run, self._spatial = run, spatial
+    def __init__(self, run: Run, spatial: AnnData, sample: str, slides: dict[str, Slide], summary: str) -> None:
+        self._run, self._spatial, self._summary = run, spatial, SUMMARY_NAMES[summary]
         xy = np.asarray(spatial.obsm["spatial"])[:, :2]
         labels = {"location": spatial.obs_names, "slide": spatial.obs[sample], "barcode": spatial.obs[BARCODE]}
         self._labels = pd.DataFrame(labels | {"x": xy[:, 0], "y": xy[:, 1]}, spatial.obs_names)
         self._maps = []
         for number, (name, slide) in enumerate(slides.items(), 1):
-            # The number keeps two slides apart, whatever is left of their names.
+            # The number keeps the files of two slides apart, even if their shortened names are the same.
             short_name = re.sub(r"(?:[^\w-]|_)+", "_", name)[:_MAX_SLIDE_NAME]
             suffix = f"_{number}_{short_name}" if len(slides) > 1 else ""
             rows = np.flatnonzero(spatial.obs[sample] == name)
@@ -65,24 +69,38 @@ class Report:
 
     def table(self, name: str, values: pd.DataFrame) -> None:
         """Write a row for each location, with its slide and coordinates."""
-        results.write_table(self._run, f"{name}.csv", self._labels, values)
+        self._write(name, self._labels, values)
 
-    def panels(self, name: str, values: pd.DataFrame) -> None:
-        """Draw a map of each column."""
-        self._each_map(name, lambda drawing, rows: drawing.panels(values.iloc[rows]))
+    def _write(self, name: str, labels: pd.DataFrame, values: pd.DataFrame) -> None:
+        results.write_table(self._run, f"{name}.csv", labels.assign(summary=self._summary), values)
+
+    def panels(self, name: str, values: pd.DataFrame, units: Sequence[str]) -> None:
+        """Draw a map of each column, with its entry of ``units`` at the colour bar."""
+        self._each_map(name, lambda drawing, rows: drawing.panels(values.iloc[rows], units))
+
+    def cell_panels(self, name: str, cells: pd.DataFrame) -> None:
+        """Draw a map of each column of cells, under the slide's fitted total and its prior."""
+        units, prior = [f"Cells ({self._summary})"] * cells.shape[1], self._spatial.obs[EXPECTED_CELLS]
+
+        def draw(drawing: plots.SlideMap, rows: np.ndarray) -> None:
+            values = cells.iloc[rows]
+            total = values.sum(axis=1).mean()
+            drawing.panels(values, units, f"Cells a location: {total:.3g} shown, prior {prior.iloc[rows].mean():.3g}")
+
+        self._each_map(name, draw)
 
     def dominant_types(self, abundance: pd.DataFrame) -> None:
         """Draw the most abundant cell type of each location. A type has one colour on all slides."""
         values, names = abundance.to_numpy(), abundance.columns.tolist()
         order = np.argsort(-np.bincount(values.argmax(1), minlength=len(names)), kind="stable").tolist()
-        title = "the most abundant cell type"
+        title = f"the most abundant cell type ({self._summary})"
         self._each_map("dominant_type", lambda drawing, rows: drawing.largest(title, values[rows], names, order))
 
     def _by_cell_type(self, name: str, table: pd.DataFrame, title: str) -> None:
         """Write a table with a row for each cell type, and its heat map."""
-        results.write_table(self._run, f"{name}.csv", table.index.to_frame(name="cell_type"), table)
+        self._write(name, table.index.to_frame(name="cell_type"), table)
         with self._run.figures(name):
-            plots.heat_map(table, title)
+            plots.heat_map(table, f"{title}\n({self._summary})")
 
     def _sample_of(self, abundance: pd.DataFrame) -> np.ndarray:
         return abundance.sample(min(len(abundance), _LOCATIONS_TO_FIT), random_state=self._run.seed).to_numpy()
@@ -100,7 +118,8 @@ class Report:
         composition = shares(abundance.groupby(region).sum().rename(index=names.__getitem__)).T
         self._by_cell_type("region_cell_types", composition, "Share of the region's cells")
         members = sparse.csr_array((np.ones(len(region), "float32"), (np.arange(len(region)), region)))
-        self._each_map("regions", lambda drawing, rows: drawing.largest("regions", members[rows], names, range(count)))
+        title = f"regions ({self._summary})"
+        self._each_map("regions", lambda drawing, rows: drawing.largest(title, members[rows], names, range(count)))
 
     def colocation(self, abundance: pd.DataFrame, count: int) -> None:
         """Factorise the abundances into groups of cell types that occur together, with the tutorial's kind of NMF."""
@@ -113,7 +132,7 @@ class Report:
         names = [f"Group {number}" for number in range(1, count + 1)]
         groups = pd.DataFrame((weights * cells_per_unit)[:, order], columns=names)
         self.table("colocation", groups)
-        self.panels("colocation", groups)
+        self.cell_panels("colocation", groups)
         cells = pd.DataFrame((model.components_.T * weights.sum(0))[:, order], abundance.columns, names)
         self._by_cell_type("colocation_cell_types", shares(cells), "Share of the type's cells")
 
@@ -122,4 +141,5 @@ class Report:
         obs, var = self._labels.iloc[:, 1:3], self._spatial.var
         for name, matrix in zip(file_names(cell_types), matrices, strict=True):
             part = AnnData(matrix, obs.copy(), var.copy(), obsm={"spatial": self._spatial.obsm["spatial"]})
+            part.uns["summary"] = self._summary
             results.write_h5ad(self._run, f"expression_by_cell_type/{name}.h5ad", part)

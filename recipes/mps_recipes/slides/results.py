@@ -1,8 +1,6 @@
 """The files that the recipe writes, and how cell types are named in them."""
 
 import codecs
-import itertools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +12,10 @@ import pyarrow.csv
 import torch
 from anndata import AnnData
 
+from mps_ports.scvi import storable_names, unused_name
+
 from .._checkpoints import Checkpoints
+from .._old_checkpoints import lacks_slide_settings
 from .._run import Run
 from .._text import csv_text
 from .signature_files import NAME as SIGNATURES
@@ -37,53 +38,57 @@ _DIGITS = 5
 def checkpoints_of(run: Run, folder: Path | None, *, resume: bool) -> Checkpoints:
     """Return the run's checkpoints. With a checkpoint in the user's ``folder``, the results so far stay in place."""
     if folder is not None and (folder / "model.pt").exists():
-        resume = (run.out / SIGNATURES).exists() or (run.out / SETTINGS).exists()
-        # An older run stored no settings.
-        if resume and not (run.out / SETTINGS).exists():
+        if lacks_slide_settings(run.out / SIGNATURES, run.out / SETTINGS):
             Checkpoints(run, SETTINGS, resume=False).save({})
+        resume = (run.out / SETTINGS).exists()
     return Checkpoints(run, SETTINGS, OUTPUTS, resume=resume)
 
 
-class BegunMapping(NamedTuple):
-    """The signatures, of shape (genes, cell types), and the number of locations in a checkpoint of the mapping."""
+class MappingCheckpoint(NamedTuple):
+    """What a checkpoint of the mapping began with. The signatures have shape (genes, cell types)."""
 
     signatures: pd.DataFrame
     locations: int
+    is_fast: bool
 
 
-def begun_mapping(folder: Path) -> BegunMapping | None:
+def mapping_folder(run: Run, folder: Path | None) -> Path:
+    """Return where the mapping's checkpoint lies: in the user's ``folder``, or else among the results."""
+    return folder or run.out / STATE / "mapping"
+
+
+def mapping_checkpoint(folder: Path) -> MappingCheckpoint | None:
     """Describe the checkpoint in this folder, or return None if there is none."""
     if not (path := folder / "model.pt").exists():
         return None
     try:
         # It is a saved model of scvi-tools, which is always a pickle.
         saved = torch.load(path, map_location="cpu", weights_only=False)["attr_dict"]
-        return BegunMapping(saved["cell_state_df_"], len(saved["checkpoint_"]["split"][0]))
+        state = saved["checkpoint_"]
+        return MappingCheckpoint(saved["cell_state_df_"], len(state["split"][0]), "schedule" in state)
     except Exception as error:  # A damaged file can fail in the zip reader, in pickle or in torch.
         raise ValueError(f"Cannot resume: {path} is damaged, or is not a checkpoint of the mapping.") from error
 
 
-def unused(name: str, taken: Iterable[str]) -> str:
-    """Return ``name`` or, if that is taken, the first free one of ``name (2)``, ``name (3)`` and so on."""
-    taken = set(taken)
-    numbered = (f"{name} ({number})" for number in itertools.count(2))
-    return next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)
+class EarlierRun(NamedTuple):
+    """Whether the run to resume has begun its mapping, and whether it is a fast one. None means that it is new."""
+
+    has_mapping: bool
+    is_fast: bool | None
 
 
-def _storable(columns: Iterable[str]) -> list[str]:
-    """Rename the columns that h5ad cannot store. ``T/NK`` becomes ``T_NK``, or ``T_NK (2)`` if there is one already."""
-    names = list(columns)
-    for place, name in enumerate(names):
-        if "/" in name or name in (".", "_index"):
-            names[place] = unused(name.replace("/", "_") if "/" in name else f"{name}_", names)
-    return names
+def earlier_run(run: Run, checkpoints: Checkpoints, folder: Path | None) -> EarlierRun:
+    """Describe the run that this one resumes. A checkpoint in the user's ``folder`` resumes without ``--resume``."""
+    if (folder or checkpoints.resume) and (mapping := mapping_checkpoint(mapping_folder(run, folder))):
+        return EarlierRun(True, mapping.is_fast)
+    return EarlierRun(False, (checkpoints.load() or {}).get("--fast"))
 
 
 def write_h5ad(run: Run, name: str, adata: AnnData) -> None:
     """Write ``adata`` among the results. Each cell type is a column in its tables, which are renamed in place."""
     for table in (adata.obs, adata.var, *adata.obsm.values(), *adata.varm.values()):
         if isinstance(table, pd.DataFrame):
-            table.columns = _storable(table.columns)
+            table.columns = storable_names(table.columns)
             if table.index.name in table.columns:
                 table.index.name = None
     with run.file(name) as path, anndata.settings.override(allow_write_nullable_strings=True):
@@ -110,7 +115,7 @@ def write_table(run: Run, name: str, labels: pd.DataFrame, values: pd.DataFrame)
         if not pd.api.types.is_numeric_dtype(column):
             column = column.astype(object).map(csv_text)
             is_ascii = is_ascii and "".join(column).isascii()
-        columns[unused(title, values.columns)] = pyarrow.array(column)
+        columns[unused_name(title, values.columns)] = pyarrow.array(column)
     columns |= {csv_text(title): pyarrow.array(_rounded(column.to_numpy())) for title, column in values.items()}
     # pandas takes ten times as long as Arrow to write this.
     with run.file(name) as path, path.open("wb") as file:

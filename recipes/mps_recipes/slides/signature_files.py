@@ -42,7 +42,7 @@ def _cells(path: Path) -> pd.DataFrame:
     rows = {}
     for row in reader:
         rows[reader.line_num] = [cell.strip() for cell in row]
-    # A row with less is empty, or is a title or a note. The header of a single cell type is one too.
+    # A row with fewer cells is empty, a title or a note. The header of a single cell type is as short.
     full = [line for line, row in rows.items() if sum(map(bool, row)) > 1 or (any(row) and not row[0])]
     if len(full) < 2:
         raise ValueError("it needs a header of cell types, and a row for each gene")

@@ -1,5 +1,7 @@
 """Take rows and genes of an AnnData with one copy of the counts at most."""
 
+import warnings
+
 import numpy as np
 from anndata import AnnData
 
@@ -16,4 +18,7 @@ def subset(adata: AnnData, *, rows: np.ndarray | None = None, genes: np.ndarray 
     if genes is not None and not np.array_equal(genes, np.arange(adata.n_vars)):
         counts, var = counts[:, genes], var.iloc[genes]
         counts.sort_indices()
-    return AnnData(counts, obs.copy(), var.copy(), adata.uns, obsm=obsm)
+    with warnings.catch_warnings():
+        # The recipes allow repeated names, and AnnData would warn of them again for each subset.
+        warnings.filterwarnings("ignore", ".* names are not unique")
+        return AnnData(counts, obs.copy(), var.copy(), adata.uns, obsm=obsm)

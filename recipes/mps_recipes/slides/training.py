@@ -1,5 +1,6 @@
 """Train the two models, with the tutorial's settings."""
 
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Settings(NamedTuple):
     posterior_samples: int = 1000
     detection_alpha: float = 20
     batch_size: int | None = None
-    # Only the mapping can be fast. The tutorial's signatures are those of a regression that stops early.
+    # The fast optimiser serves only the mapping. The tutorial's signatures are those of a regression that stops early.
     fast: bool = False
     gene_min_cells: int = 5
     gene_min_share: float = 0.03
@@ -75,7 +76,10 @@ def fit(run: Run, model: Model, name: str, epochs: int, **options: Any) -> None:
 
 def export(run: Run, model: Model, settings: Settings) -> AnnData:
     """Return the model's data with the posterior added."""
-    adata = model.export_posterior(model.adata, {"num_samples": settings.posterior_samples, **_where(run)})
+    with warnings.catch_warnings():
+        # The tables keep the cell types' own names.
+        warnings.filterwarnings("ignore", "In the export, ")
+        adata = model.export_posterior(model.adata, {"num_samples": settings.posterior_samples, **_where(run)})
     # The posterior is on the host now. On a Mac, the device's copy would take the same memory again.
     if run.device.type != "cpu":
         getattr(torch, run.device.type).empty_cache()
@@ -106,7 +110,7 @@ def estimate_signatures(run: Run, reference: Reference, settings: Settings) -> p
     results.write_h5ad(run, "reference.h5ad", cells)
     with run.figures("reference_reconstruction", "reference_signatures"):
         model.plot_QC()
-    # scvi-tools would keep the cells in memory for good.
+    # These two registries of scvi-tools would keep the reference in memory until the process ends.
     RegressionModelMPS._setup_adata_manager_store.pop(cells.uns["_scvi_uuid"])
     RegressionModelMPS._per_instance_manager_store.pop(model.id)
     return signatures

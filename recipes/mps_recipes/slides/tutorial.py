@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 import scvi
 
-from mps_ports.scvi import Cell2locationMPS, row_totals
+from mps_ports.scvi import Cell2locationMPS, row_totals, unused_name
 
 # isort: split
 from cell2location.utils.filtering import filter_genes
 
 from .._checkpoints import Checkpoints, require_same
+from .._old_checkpoints import min_counts_to_resume
 from .._run import Run
 from . import genes, locations, results, signature_files, tissue, training
 from .data import EXPECTED_CELLS, Inputs, Reference
-from .report import Report, shares
+from .report import SUMMARY_NAMES, Report, shares
 from .subsets import subset
 from .training import Settings
 
@@ -49,8 +50,8 @@ def _checked(wanted: Wanted, inputs: Inputs) -> Wanted:
 
 
 def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: Checkpoints, mapping: Path) -> None:
-    """Set an earlier run aside, or check that this one can go on from it. ``mapping`` is the checkpoint's folder."""
-    # Each model's checkpoint checks its own data and priors too, but not in the command's words.
+    """Set an earlier run aside, or check that this one can resume it. ``mapping`` is the checkpoint's folder."""
+    # Each model's checkpoint also checks its data and priors, but its errors do not name the command's options.
     fixed: dict[str, object] = {"--seed": run.seed, "--quick": run.quick, "list of cell types": inputs.cell_types}
     if isinstance(inputs.reference, Reference):
         cells, columns = inputs.reference
@@ -58,7 +59,7 @@ def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: 
         fixed["reference (cells, genes, counts)"] = (*cells.shape, float(cells.X.sum()))
         fixed["gene filter"] = (settings.gene_min_cells, settings.gene_min_share, settings.gene_min_mean)
     spatial = inputs.spatial
-    once_mapping = {
+    mapping_settings = {
         "--reference-epochs": settings.reference_epochs,
         "--fast": settings.fast,
         "--detection-alpha": settings.detection_alpha,
@@ -67,8 +68,8 @@ def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: 
         "mean of the expected cells": round(float(spatial.obs[EXPECTED_CELLS].mean()), 6),
     }
     if earlier := checkpoints.load():
-        require_same(earlier, fixed | once_mapping if (mapping / "model.pt").exists() else fixed)
-    checkpoints.save(fixed | once_mapping)
+        require_same(earlier, fixed | mapping_settings if (mapping / "model.pt").exists() else fixed)
+    checkpoints.save(fixed | mapping_settings)
 
 
 def select_genes(run: Run, inputs: Inputs, settings: Settings) -> None:
@@ -87,11 +88,13 @@ def select_genes(run: Run, inputs: Inputs, settings: Settings) -> None:
     print(f"The mapping uses {inputs.spatial.n_vars:,} genes at {inputs.spatial.n_obs:,} locations.")
 
 
-def _signatures(run: Run, inputs: Inputs, settings: Settings, begun: results.BegunMapping | None) -> pd.DataFrame:
-    """Return the signatures of the slides' genes. A mapping that has begun goes on with exactly its own."""
+def _signatures(
+    run: Run, inputs: Inputs, settings: Settings, resumed: results.MappingCheckpoint | None
+) -> pd.DataFrame:
+    """Return the signatures of the slides' genes. A resumed mapping keeps exactly those of its checkpoint."""
     shared, given = inputs.spatial.var_names, inputs.reference
-    if begun:
-        signatures = begun.signatures
+    if resumed:
+        signatures = resumed.signatures
         is_same = set(signatures.index) == set(shared) and signatures.columns.tolist() == inputs.cell_types
         if is_same and isinstance(given, pd.DataFrame):
             # A spreadsheet may have rounded the file since.
@@ -120,7 +123,7 @@ def write_slides(run: Run, model: Cell2locationMPS) -> None:
     """Write the slides with their posterior. The 5% quantile in ``obs`` is the abundance that the model is sure of."""
     spatial, confident = model.adata, _abundance(model, "q05")
     taken = [*spatial.obs, *confident]
-    clashes = {name: results.unused(f"{name}_abundance", taken) for name in confident if name in spatial.obs}
+    clashes = {name: unused_name(f"{name}_abundance", taken) for name in confident if name in spatial.obs}
     spatial.obs = pd.concat([spatial.obs, confident.rename(columns=clashes)], axis=1)
     results.write_h5ad(run, "spatial.h5ad", spatial)
 
@@ -133,11 +136,12 @@ def plot_slides(run: Run, report: Report, model: Cell2locationMPS, abundance: pd
         "Total cell abundance": _abundance(model, "means").sum(axis=1),
         "RNA detection sensitivity": model.samples["post_sample_q05"]["detection_y_s"].ravel(),
     }
-    report.panels("abundance", abundance)
+    units = ["Counts", f"Cells ({SUMMARY_NAMES['means']})", f"Sensitivity ({SUMMARY_NAMES['q05']})"]
+    report.cell_panels("abundance", abundance)
     report.dominant_types(abundance)
-    report.panels("spatial_qc", pd.DataFrame(quality, spatial.obs_names))
+    report.panels("spatial_qc", pd.DataFrame(quality, spatial.obs_names), units)
     if (truth := _truth(model)) is not None:
-        report.panels("true_abundance", truth)
+        report.panels("true_abundance", truth, ["Cells (true)"] * truth.shape[1])
     with run.figures("mapping_reconstruction"):
         model.plot_QC(use_n_obs=min(1000, _COUNTS_TO_PLOT // spatial.n_vars + 1))
 
@@ -146,6 +150,13 @@ def _truth(model: Cell2locationMPS) -> pd.DataFrame | None:
     """Return the true abundances, if the slide is a generated one and was mapped with its own cell types."""
     truth, cell_types = model.adata.obsm.get(tissue.TRUTH), list(model.factor_names_)
     return truth[cell_types] if isinstance(truth, pd.DataFrame) and set(cell_types) <= set(truth) else None
+
+
+def _totals(model: Cell2locationMPS, sample: str) -> pd.DataFrame:
+    """Return each slide's average number of cells at a location: the prior, and the sum of each summary."""
+    obs = model.adata.obs
+    totals = {"prior": obs[EXPECTED_CELLS]} | {name: _abundance(model, name).sum(axis=1) for name in SUMMARY_NAMES}
+    return pd.DataFrame(totals, dtype=float).groupby(obs[sample], observed=True).mean()
 
 
 def _metrics(model: Cell2locationMPS) -> dict[str, Any]:
@@ -175,25 +186,30 @@ def main(
         checkpoints: What sets an earlier run aside, or resumes it.
         checkpoint: The user's folder for the mapping's checkpoint. None means one among the results.
     """
-    checkpoint, wanted = checkpoint or run.out / results.STATE / "mapping", _checked(wanted, inputs)
+    checkpoint, wanted = results.mapping_folder(run, checkpoint), _checked(wanted, inputs)
     _start_or_resume(run, inputs, settings, checkpoints, checkpoint)
-    if (begun := results.begun_mapping(checkpoint)) and begun.locations == inputs.spatial.n_obs:
-        # Release 0.1.0 mapped the locations without counts too.
-        settings = settings._replace(min_counts=0)
+    if resumed := results.mapping_checkpoint(checkpoint):
+        min_counts = min_counts_to_resume(settings.min_counts, resumed.locations, inputs.spatial.n_obs)
+        settings = settings._replace(min_counts=min_counts)
     scvi.settings.seed = run.seed
     with run.step("Select genes"):
         select_genes(run, inputs, settings)
     with run.step("Estimate the signatures"):
-        inputs.reference = signatures = _signatures(run, inputs, settings, begun)
-        # The regression model and its cells refer to each other.
+        inputs.reference = signatures = _signatures(run, inputs, settings, resumed)
+        # The regression model and its data form a reference cycle, which only the garbage collector frees.
         gc.collect()
     with run.step("Map the cell types"):
         model = training.map_cell_types(run, inputs.spatial, inputs.sample, signatures, settings, checkpoint)
     with run.step("Sample the posterior"):
         training.export(run, model, settings)
-        abundance = _abundance(model, wanted.summary)
+        abundance, totals = _abundance(model, wanted.summary), _totals(model, inputs.sample)
+        for name, total in totals.iterrows():
+            print(
+                f"{name}: at a location, the prior is {total['prior']:.3g} cells, the fitted means sum to "
+                f"{total['means']:.3g}, and the 5% quantiles to {total['q05']:.3g}."
+            )
     with run.step("Write the tables"):
-        report = Report(run, model.adata, inputs.sample, inputs.slides)
+        report = Report(run, model.adata, inputs.sample, inputs.slides, wanted.summary)
         report.table("abundance", abundance)
         report.table("proportions", shares(abundance))
         write_slides(run, model)
@@ -213,6 +229,5 @@ def main(
             report.expression(wanted.expression, matrices)
     cells = round(float(model.adata.obs[EXPECTED_CELLS].mean()), 6)
     used = settings._asdict() | {"cells_per_location": cells, "summary": wanted.summary}
-    run.finish(
-        ["cell2location", "scvi-tools", "pyro-ppl"], settings=used, slides=list(inputs.slides), **_metrics(model)
-    )
+    metrics = _metrics(model) | {"total_abundance": totals.round(4).to_dict("index")}
+    run.finish(["cell2location", "scvi-tools", "pyro-ppl"], settings=used, slides=list(inputs.slides), **metrics)

@@ -145,7 +145,7 @@ def _detect_in_images(
     run: Run, detector: Detector, inputs: list[_Input], options: DetectionOptions, records: _Records
 ) -> None:
     """Save a drawing of each image and page, and record its objects."""
-    # The images are read a batch ahead of their results, so a fault waits here for its turn among the records.
+    # The images are read a batch ahead of their results, so an error is queued here to keep the records in order.
     faults: collections.deque[tuple[int, Exception]] = collections.deque()
 
     def readable_pages() -> Iterator[tuple[tuple[int, int | None], np.ndarray]]:
@@ -194,7 +194,7 @@ def _find_inputs(run: Run, path: Path) -> tuple[list[_Input], list[_Input]]:
             raise ValueError(f"There are no images in {path}.")
         files = {file.relative_to(path): file for file in found}
     else:
-        # Opening the file is the check.
+        # This raises an error if the file cannot be read.
         (Video if is_video(path) else count_pages)(path)
         files = {Path(path.name): path}
     videos = set(filter(is_video, files.values()))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from yolox.models.network_blocks import BaseConv
 
 _USUAL_NORM = 1.0
-# Weight decay has emptied a filter that is shorter than this, and its direction is only noise.
+# A filter with a smaller norm than this has decayed to nothing, and its direction is only noise.
 _DEAD_NORM = 1e-6
 
 

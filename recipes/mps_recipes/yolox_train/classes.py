@@ -43,7 +43,7 @@ def with_classes(state: dict[str, Tensor], untrained: nn.Module, pairs: dict[int
     """Return weights for the classes of ``untrained``. A paired class keeps what ``state`` has learnt about it."""
     labels, indices = (torch.tensor(list(part), dtype=torch.int64) for part in (pairs, pairs.values()))
     layers = {key: value.clone() for key, value in untrained.state_dict().items() if key.startswith(_CLASS_LAYERS)}
-    # A layer that is missing or has another width stays as it is, for the check of the weights to name.
+    # A layer that is missing or has another width stays as it is, so that loading the weights reports it.
     for key, value in layers.items():
         if key in state and state[key].shape[1:] == value.shape[1:]:
             value[labels] = state[key][indices].to(value.dtype)

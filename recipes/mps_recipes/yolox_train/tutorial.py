@@ -13,6 +13,7 @@ from yolox.config import YoloxConfig
 from mps_ports.yolox import build_model, input_size, load_weights, named_config
 
 from .._checkpoints import Checkpoints, require_epochs_left, require_same
+from .._old_checkpoints import upgrade_yolox
 from .._run import Run
 from . import shapes
 from .batch_norm import rescale_filters
@@ -154,7 +155,7 @@ class _Record:
     ) -> None:
         self._run, self._checkpoints, self._settings = run, checkpoints, settings
         self.history: list[dict[str, float]] = earlier["history"] if earlier else []
-        self.start: dict[str, float] | None = earlier.get("start") if earlier else None
+        self.start: dict[str, float] | None = earlier["start"] if earlier else None
 
     def rows(self) -> list[dict[str, float]]:
         """Return the start's row, if there is one, and then each epoch's."""
@@ -251,6 +252,7 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         if earlier := checkpoints.load():
             if "settings" not in earlier:
                 raise ValueError(f"{checkpoints.path} is not this recipe's. To start from it, give it as --weights.")
+            earlier = upgrade_yolox(earlier)
             options = options._replace(epochs=options.epochs or earlier["settings"]["epochs"])
         config, state, known = _starting_point(run, options)
         if options.freeze and state is None:
@@ -258,7 +260,7 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         # A frozen part keeps no activations for the backward pass.
         require_room(options.batch_size, config.input_size, config.width, run.device, training=not options.freeze)
         train, val = _read_data(run, splits, config)
-    # Checkpoints store these, under these names, and a run can be resumed only if none but the epochs has changed.
+    # A resumed run may change only the epochs. Checkpoints store these keys, so they cannot be renamed.
     settings = {
         "model": (config.name, config.width),
         "size": config.input_size,

@@ -28,6 +28,7 @@ from ..svi.model import (
     gamma_site,
     hierarchical_site,
     one_hot,
+    require_codes,
 )
 from ..svi.plain_likelihood import dense_likelihood
 from ..svi.sparse_counts import SparseCounts
@@ -83,6 +84,7 @@ class MappingModel(CountModel):
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
+        require_codes(batches, batch_count, "batches")
         (types, genes), spots, groups = signatures.shape, len(batches), priors.groups
         sites = {
             CELLS: Site((spots, 1)),
@@ -248,4 +250,6 @@ def _gate(tiling: Tiling, is_sparse: bool) -> KernelGate:
     return KernelGate(name, functools.partial(_probe, tiling.max_types - 1, is_sparse), check.TOLERANCE)
 
 
-GATES = (_gate(Tiling.for_types(34), False), _gate(Tiling.for_types(34), True))
+# The doctor checks the gates that exist, so the tutorial's two are made now.
+_gate(Tiling.for_types(34), False)
+_gate(Tiling.for_types(34), True)

@@ -1,4 +1,4 @@
-// What all kernels of the mapping model share. docs/fused-step.md has the maths and a glossary.
+// What all kernels of the mapping model share. docs/development.md has the maths and a glossary.
 //
 // The mean count of spot s and gene g is
 //   detection[s] * (sensitivity[g] * dot(abundance[s], signature[g]) + background[batch of s, g]).

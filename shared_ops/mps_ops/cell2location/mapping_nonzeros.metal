@@ -2,12 +2,12 @@
 // Needs sparse_counts.metal, count_term.metal and mapping_layout.metal.
 //
 // One kernel walks the counts by spot and another walks them by gene, so that no sum needs atomics and every run
-// gives the same bits. Both look up a row of factors for each count. A *crew* of neighbouring lanes reads one row
+// gives the same bits. Both look up a row of factors for each count. A *subgroup* of neighbouring lanes reads one row
 // together, because a GPU is slow when each lane reads from another cache line.
 
 constant constexpr uint kRowQuads = COLUMNS / 4;
-constant constexpr uint kCrewLanes = kRowQuads <= 12 ? 4 : kRowQuads <= 24 ? 8 : kRowQuads <= 48 ? 16 : 32;
-constant constexpr uint kLaneQuads = (kRowQuads + kCrewLanes - 1) / kCrewLanes;
+constant constexpr uint kRowLanes = kRowQuads <= 12 ? 4 : kRowQuads <= 24 ? 8 : kRowQuads <= 48 ? 16 : 32;
+constant constexpr uint kLaneQuads = (kRowQuads + kRowLanes - 1) / kRowLanes;
 
 // One lane's share of a row of factors.
 struct RowShare {
@@ -18,15 +18,15 @@ inline RowShare read_share(device const float4* factors, uint row, uint lane) {
   RowShare share;
 #pragma unroll
   for (uint i = 0; i < kLaneQuads; ++i) {
-    const uint quad = i * kCrewLanes + lane % kCrewLanes;
+    const uint quad = i * kRowLanes + lane % kRowLanes;
     share.quads[i] = float4(0.0f);
     if (quad < kRowQuads) share.quads[i] = factors[row * kRowQuads + quad];
   }
   return share;
 }
 
-// The dot product of two rows, in every lane of the crew.
-inline float crew_dot(thread const RowShare& left, thread const RowShare& right) {
+// The dot product of two rows, in every lane of the subgroup.
+inline float subgroup_dot(thread const RowShare& left, thread const RowShare& right) {
   float sum = 0.0f;
 #pragma unroll
   for (uint i = 0; i < kLaneQuads; ++i) {
@@ -34,7 +34,7 @@ inline float crew_dot(thread const RowShare& left, thread const RowShare& right)
     for (int k = 0; k < 4; ++k) sum += left.quads[i][k] * right.quads[i][k];
   }
 #pragma unroll
-  for (ushort distance = 1; distance < kCrewLanes; distance *= 2) sum += simd_shuffle_xor(sum, distance);
+  for (ushort distance = 1; distance < kRowLanes; distance *= 2) sum += simd_shuffle_xor(sum, distance);
   return sum;
 }
 
@@ -54,26 +54,26 @@ kernel void mapping_nonzeros_by_spot(
 #pragma unroll
   for (uint i = 0; i < kLaneQuads; ++i) grad.quads[i] = float4(0.0f);
 
-  // Each lane reads one count. Its crew then works through the counts of its lanes.
+  // Each lane reads one count. Its subgroup then works through the counts of its lanes.
   const uint stop = uint(starts[slots[slot] + 1]);
   for (uint first = uint(starts[slots[slot]]); first < stop; first += 32) {
     uint2 entry = uint2(0u);
     if (first + lane < stop) entry = read_entry(entries, first + lane, is_wide != 0);
     const float own_count = float(entry.y), own_inverse = inverse_dispersion(inverse_roots[entry.x]);
 #pragma unroll 4
-    for (uint member = 0; member < kCrewLanes; ++member) {
-      const ushort source = ushort(lane - lane % kCrewLanes + member);
+    for (uint member = 0; member < kRowLanes; ++member) {
+      const ushort source = ushort(lane - lane % kRowLanes + member);
       const RowShare gene = read_share(gene_factors, simd_shuffle(entry.x, source), lane);
       const float count = simd_shuffle(own_count, source);
       const float inverse = simd_shuffle(own_inverse, source);
-      const float mean = crew_dot(own, gene) + kTinyMean;
+      const float mean = subgroup_dot(own, gene) + kTinyMean;
       const float grad_mean = fast::divide(count, mean * (1.0f + mean * inverse));
 #pragma unroll
       for (uint i = 0; i < kLaneQuads; ++i) grad.quads[i] += gene.quads[i] * grad_mean;
     }
   }
 
-  for (uint span = lane / kCrewLanes; span < uint(spans); span += 32 / kCrewLanes) {
+  for (uint span = lane / kRowLanes; span < uint(spans); span += 32 / kRowLanes) {
     const RowShare zeros = read_share(zero_sums, span * uint(slot_count) + slot, lane);
 #pragma unroll
     for (uint i = 0; i < kLaneQuads; ++i) grad.quads[i] += zeros.quads[i];
@@ -82,12 +82,12 @@ kernel void mapping_nonzeros_by_spot(
   for (uint i = 0; i < kLaneQuads; ++i) {
     float4 sum = grad.quads[i];
 #pragma unroll
-    for (ushort distance = kCrewLanes; distance < 32; distance *= 2) {
+    for (ushort distance = kRowLanes; distance < 32; distance *= 2) {
 #pragma unroll
       for (int k = 0; k < 4; ++k) sum[k] += simd_shuffle_xor(sum[k], distance);
     }
-    const uint quad = i * kCrewLanes + lane;
-    if (lane < kCrewLanes && quad < kRowQuads) {
+    const uint quad = i * kRowLanes + lane;
+    if (lane < kRowLanes && quad < kRowQuads) {
       const float4 series = grad_factors[slot * kRowQuads + quad];
       grad_factors[slot * kRowQuads + quad] = series + sum;
     }
@@ -131,13 +131,13 @@ kernel void mapping_nonzeros_by_gene(
     }
     float mean = 0.0f, detection = 0.0f;
 #pragma unroll 4
-    for (uint member = 0; member < kCrewLanes; ++member) {
-      const ushort crew = ushort(lane - lane % kCrewLanes);
-      const RowShare spot = read_share(spot_factors, simd_shuffle(slot, ushort(crew + member)), lane);
-      const float product = crew_dot(own, spot);
+    for (uint member = 0; member < kRowLanes; ++member) {
+      const ushort subgroup = ushort(lane - lane % kRowLanes);
+      const RowShare spot = read_share(spot_factors, simd_shuffle(slot, ushort(subgroup + member)), lane);
+      const float product = subgroup_dot(own, spot);
       // The background's column is the third number of the row's last quad.
-      const float factor = simd_shuffle(spot.quads[kLaneQuads - 1].z, ushort(crew + (kRowQuads - 1) % kCrewLanes));
-      if (lane % kCrewLanes == member) {
+      const float factor = simd_shuffle(spot.quads[kLaneQuads - 1].z, ushort(subgroup + (kRowQuads - 1) % kRowLanes));
+      if (lane % kRowLanes == member) {
         mean = product + kTinyMean;
         detection = factor;
       }

@@ -10,9 +10,9 @@ from ..special import matmul
 from ..svi.minibatches import Minibatch
 from ..svi.sparse_counts import SparseCounts
 from .mapping_tiles import ROWS_PER_GROUP, THREADS, MappingTensors, Scratch, Tiling, sparse_library
-from .sparse_series import SMALLEST_CHANCE, Chunk, chunks
+from .sparse_series import MIN_PROBABILITY, Chunk, chunks
 
-# The genes that are computed exactly are dealt out among enough threadgroups to fill a laptop's GPU several times.
+# The genes that are computed exactly are divided among enough threadgroups to fill a laptop's GPU several times.
 _GROUPS_PER_LAUNCH = 128
 
 
@@ -61,7 +61,7 @@ class SparseLikelihood:
     def _add_series(
         self, chunk: Chunk, factors: Tensor, squared_totals: Tensor, grads: Tensor, weight: float, step: int
     ) -> None:
-        """Draw the lottery, add the series to the genes' gradients, and start the spots' ``grads`` with it."""
+        """Choose the exact genes, add the series to the genes' gradients, and start the spots' ``grads`` with it."""
         tensors, genes = self._tensors, self._counts.genes
         moments, cube_weights = factors.T @ factors, squared_totals @ factors
         torch.mm(self._gene_factors, moments, out=self._products)
@@ -69,7 +69,7 @@ class SparseLikelihood:
             "mapping_series",
             *(tensors.layout, self._gene_factors, moments, cube_weights, tensors.draw.values, self._products),
             *(self._exact_weights, tensors.gradient.of_logs, self._gene_terms),
-            *(chunk.batch, chunk.ticket(step), chunk.largest_error, SMALLEST_CHANCE, weight),
+            *(chunk.batch, chunk.seed(step), chunk.largest_error, MIN_PROBABILITY, weight),
             threads=genes,
         )
         self._launch("mapping_list_genes", self._exact_weights, self._listed, self._listed_count, genes, threads=256)

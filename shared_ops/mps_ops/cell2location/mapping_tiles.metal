@@ -1,6 +1,6 @@
 // The likelihood's two matrix products, a tile of genes at a time. Needs count_term.metal and mapping_layout.metal,
 // which defines the *factors* of spots and genes. A batch is a slide, and a slot holds a spot's index or, as padding,
-// -1. docs/fused-step.md has a glossary, and the macros come from `Tiling` in mapping_tiles.py.
+// -1. docs/development.md has a glossary, and the macros come from `Tiling` in mapping_tiles.py.
 //
 // One product gives the means of some spots, and the other turns the derivatives in those means into the gradient
 // of the spots' factors. No mean is ever stored: a thread keeps its spots' factors and their gradient in registers.
@@ -166,8 +166,8 @@ inline void store_spots(thread const TeamSpots& own, device float* spot_sums) {
 constant constexpr uint kGroupsAhead = 8;
 
 // Adds the threadgroups' `gene_sums`, of shape (groups, 3, genes), to the gradient. A thread takes one site of one
-// gene. A gene's weight is 1 for dense counts, and the lottery's for sparse ones. The sums of a gene whose weight is
-// zero were never written, and nor were those of a group of padding.
+// gene. A gene's weight is 1 for dense counts, and its Russian-roulette weight for sparse ones. The sums of a gene
+// whose weight is zero were never written, and nor were those of a group of padding.
 kernel void mapping_gene_sums(device const uint* layout, device const int* slots, device const int* spot_batches,
                               device const float* gene_sums, device const float* gene_weights,
                               device float* grad_logs, constant long& groups, constant float& likelihood_scale,

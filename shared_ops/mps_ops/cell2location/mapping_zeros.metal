@@ -2,7 +2,7 @@
 // Needs mapping_tiles.metal. mapping_nonzeros.metal corrects the other counts, and sparse_series.py has the method.
 //
 // A zero with mean m adds -a log(1 + m / a), which is about -m + m^2 / (2 a). That series can be summed over all
-// spots from their factors' second moments. Some genes are also computed exactly, by a lottery that leaves no bias.
+// spots from their factors' second moments. A Russian-roulette estimator of the remainder removes the bias.
 
 // A thread for each slot and column writes the spots' factors. The last column is 1, so that the matrix of second
 // moments also holds the plain sums. Padding gets zeros.
@@ -33,7 +33,8 @@ kernel void mapping_gene_factors(device const uint* layout, device const float* 
                                                   : signatures[id] * values[at.sensitivity + gene];
 }
 
-// A thread takes one gene. It draws the lottery, and adds the series to the gene's gradients and to its term.
+// A thread takes one gene. It draws whether the gene is computed exactly, and adds the series to the gene's gradients
+// and to its term.
 //
 // `moments` is the spots' factors times themselves, and `products` is the genes' factors times `moments`.
 // `cube_weights` gives the bound on the sum of cubed means. The kernel writes the weight of the gene's exact terms,
@@ -41,8 +42,8 @@ kernel void mapping_gene_factors(device const uint* layout, device const float* 
 kernel void mapping_series(device const uint* layout, device const float4* gene_factors, device const float* moments,
                            device const float* cube_weights, device const float* values, device float4* products,
                            device float* exact_weights, device float* grad_logs, device float* terms,
-                           constant long& batch, constant long& ticket, constant float& largest_error,
-                           constant float& smallest_chance, constant float& likelihood_scale,
+                           constant long& batch, constant long& seed, constant float& largest_error,
+                           constant float& min_probability, constant float& likelihood_scale,
                            uint gene [[thread_position_in_grid]]) {
   const Layout at = read_layout(layout);
   if (gene >= at.genes) return;
@@ -68,9 +69,10 @@ kernel void mapping_series(device const uint* layout, device const float4* gene_
   }
   const float inverse = inverse_dispersion(values[at.dispersion + in_batch]);
   const float remainder_bound = 4.0f / 3.0f * cube_bound * inverse * inverse;
-  const float chance = clamp(remainder_bound / largest_error, smallest_chance, 1.0f);
-  const float lot = float((uint(ticket) + gene * 2654435769u) >> 8) * 0x1p-24f;
-  const float exact_weight = lot < chance ? 1.0f / chance : 0.0f, series_weight = 1.0f - exact_weight;
+  const float probability = clamp(remainder_bound / largest_error, min_probability, 1.0f);
+  const float uniform = float((uint(seed) + gene * 2654435769u) >> 8) * 0x1p-24f;
+  const float exact_weight = uniform < probability ? 1.0f / probability : 0.0f;
+  const float series_weight = 1.0f - exact_weight;
   exact_weights[gene] = exact_weight;
 
   const float weight = likelihood_scale * series_weight, curvature = (second.x + second.y) * inverse;

@@ -14,7 +14,7 @@ from ..runtime import KernelGate, Library, commit
 from ..svi import check
 from ..svi.counts import COUNTS_PER_LAUNCH, WIDE_COUNT, Counts, DenseCounts
 from ..svi.minibatches import Minibatch
-from ..svi.model import CountModel, Draw, Gamma, Gradient, Values, gamma_site, one_hot
+from ..svi.model import CountModel, Draw, Gamma, Gradient, Values, gamma_site, one_hot, require_codes
 from ..svi.plain_likelihood import FactorGradients, TalliedSums, block_rows, dense_likelihood
 from ..svi.sparse_counts import SparseCounts
 from .genes import BACKGROUND, INVERSE_ROOT, TRIAL_PRIORS, GenePriors, dispersion
@@ -60,6 +60,9 @@ class RegressionModel(CountModel):
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
+        if categories.shape[1:] != (len(levels),):
+            raise ValueError(f"The categories must have {len(levels)} columns, but have shape {categories.shape}.")
+        require_codes(categories, np.array(levels), "categories")
         labels, batches, *covariates = map(int, levels)
         # The kernel reads the sites that have a column for each gene as one matrix. They come first, in this order.
         sites = {
@@ -187,4 +190,3 @@ def _probe(storage: type[Counts], device: torch.device, kernel: bool) -> list[Te
 _NAME = "cell2location regression step"
 _DENSE_GATE = KernelGate(_NAME, functools.partial(_probe, DenseCounts), check.TOLERANCE)
 _SPARSE_GATE = KernelGate(f"{_NAME} on sparse counts", functools.partial(_probe, SparseCounts), check.TOLERANCE)
-GATES = (_DENSE_GATE, _SPARSE_GATE)

@@ -13,7 +13,7 @@ from ..svi.counts import Counts
 from ..svi.minibatches import Minibatch
 from ..svi.plain_likelihood import TalliedSums, block_rows, with_gradient
 from .mapping_tiles import ROWS_PER_GROUP
-from .sparse_series import SMALLEST_CHANCE, Chunk, chunks, lots
+from .sparse_series import MIN_PROBABILITY, Chunk, chunks, uniforms
 
 
 class _Part(NamedTuple):
@@ -26,14 +26,15 @@ class _Part(NamedTuple):
 
 
 def exact_weights(spots: Tensor, genes: Tensor, dispersion: Tensor, chunk: Chunk, step: int) -> Tensor:
-    """Draw the lottery: 1 over its chance for a gene that is to be computed exactly, and otherwise 0.
+    """Return each gene's Russian-roulette weight: 1 over its probability if it is computed exactly, and otherwise 0.
 
     ``spots`` and ``genes`` hold a row of factors for each. With a spot's factors summing to ``t``, Jensen's
     inequality bounds a cubed mean by ``t**2 * sum(spot * gene**3)``.
     """
     cube_bound = genes**3 @ (spots.sum(1).square() @ spots)
-    chance = (4 / 3 * cube_bound / dispersion.square() / chunk.largest_error).clamp(SMALLEST_CHANCE, 1)
-    return torch.where(torch.from_numpy(lots(chunk.ticket(step), len(genes))) < chance, 1 / chance, 0)
+    probability = (4 / 3 * cube_bound / dispersion.square() / chunk.largest_error).clamp(MIN_PROBABILITY, 1)
+    uniform = torch.from_numpy(uniforms(chunk.seed(step), len(genes)))
+    return torch.where(uniform < probability, 1 / probability, 0)
 
 
 def _series(spots: Tensor, genes: Tensor, dispersion: Tensor, weights: Tensor) -> _Part:
@@ -109,7 +110,7 @@ def sparse_likelihood(
         batches: The batch of every spot of the data.
         counts: The counts.
         minibatch: The rows.
-        step: It seeds the lottery.
+        step: It seeds the Russian-roulette estimator.
     """
     inputs = spot_factors, type_factors, backgrounds, dispersions
     grad_spots, grad_types, grad_backgrounds, grad_dispersions = grads = [torch.zeros_like(each) for each in inputs]

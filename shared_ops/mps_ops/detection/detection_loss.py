@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from .._checks import same_device
+from .._checks import same_device, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
 from .simota import CENTRE, AssignmentRule, example_batch, overlap_length, simota
@@ -91,7 +91,7 @@ class _Fused(torch.autograd.Function):
         total_anchors = images * anchors
         ctx.use_l1, ctx.giou = raw_boxes is not None, giou
         tensors = (outputs, outputs.new_empty(0) if raw_boxes is None else raw_boxes, labels, grid, matches, ious)
-        ctx.save_for_backward(*tensors)
+        save_for_kernels(ctx, *tensors)
         ctx.scalars = (total_anchors, anchors, labels.shape[1], columns - 5, giou, ctx.use_l1)
         # Each SIMD group of 32 anchors writes one row.
         partial_sums = outputs.new_empty(math.ceil(total_anchors / 32), 5)
@@ -100,7 +100,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
+        tensors = saved_for_kernels(ctx)
         if needs_plain_backward(grad):
             inputs = tensors[0], tensors[1] if ctx.use_l1 else None, *tensors[2:]
             return *differentiable_gradients(functools.partial(_plain, giou=ctx.giou), inputs, grad), None
@@ -136,6 +136,8 @@ def _check(outputs: Tensor, raw_boxes: Tensor | None, labels: Tensor, grid: Tens
     optional = {} if raw_boxes is None else {"raw_boxes": raw_boxes}
     same_device(op, outputs=outputs, labels=labels, grid=grid, **optional)
     images, anchors, columns = outputs.shape
+    if columns < 6:
+        raise ValueError(f"{op}: a row of outputs needs a box, the objectness and a class, but has {columns} columns.")
     if labels.dim() != 3 or (len(labels), labels.shape[2]) != (images, 5):
         raise ValueError(
             f"{op}: labels must have the shape ({images}, boxes, 5), with rows of class, x, y, width and "

@@ -104,7 +104,7 @@ kernel void nms_sweep(device const float* boxes, device const int* labels, devic
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 
-    // Note which stronger candidates of the same SIMD group overlap this one, with one bit per lane.
+    // Record which stronger candidates of the same SIMD group overlap this one, with one bit per lane.
     write_tile(corners, tile_labels, tid, box);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint suppressors = 0;

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._checks import require_shapes
 from ..runtime import KernelGate, Library, commit
 
 _LIBRARY = Library.from_files("special/functions.metal", "detection/simota.metal")
@@ -203,6 +204,8 @@ def simota(
         labels = labels[:, : max(int(label_counts.max()), 1)]
     _, anchors, columns = outputs.shape
     max_labels = labels.shape[1]
+    shapes = (len(outputs), max_labels, 5), (len(outputs),), (anchors, 3)
+    require_shapes("simota", labels=(labels, shapes[0]), label_counts=(label_counts, shapes[1]), grid=(grid, shapes[2]))
     if use_kernel:
         assign, images_per_block = _fused, _KERNEL_PAIRS // (max_labels * anchors)
     else:

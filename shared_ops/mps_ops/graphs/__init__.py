@@ -5,13 +5,9 @@ Only the reductions have kernels. All serve the PyG adapter, and are not part of
 
 from .clusters import graclus, grid_cluster
 from .random_walk import random_walk
-from .reduction_kernels import GATE as _REDUCTIONS_GATE
 from .reductions import REDUCTIONS, index_of_pointers, reduce_rows, reduce_segments, winning_rows
 from .sorting import stable_sort, unique
 from .splines import spline_basis, spline_weighting
-
-# What mps_ops.runtime.registry lists for this folder.
-GATES = (_REDUCTIONS_GATE,)
 
 __all__ = [
     "REDUCTIONS",

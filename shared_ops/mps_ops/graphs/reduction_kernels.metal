@@ -32,8 +32,8 @@ inline float4 combine(long reduce, float4 results, Vectors rows, uint count) {
   return results;
 }
 
-// A thread's columns, which lie a quarter of a row apart so that neighbouring threads read neighbouring memory. One
-// beyond the last repeats the last, and is not stored.
+// A thread's columns, which lie a quarter of a row apart so that neighbouring threads read neighbouring memory. A
+// column past the end is clamped, and is not stored.
 struct Columns { uint4 at; uint lane, lanes, width; };
 
 inline Columns columns_of_thread(uint id, long columns) {

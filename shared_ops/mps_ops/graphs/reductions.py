@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, is_traced, needs_plain_backward
 from ..points import segment_extreme
 from . import reduction_kernels as kernels
@@ -72,12 +73,12 @@ class _InAFixedOrder(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, index: Tensor, size: int, multiply: bool) -> Tensor:
         in_order, order = stable_sort(index.int())
         pointers = torch.searchsorted(in_order, torch.arange(size + 1, dtype=torch.int32, device=index.device))
-        ctx.save_for_backward(index, *((values, pointers, order) if multiply else ()))
+        save_for_kernels(ctx, index, *((values, pointers, order) if multiply else ()))
         return kernels.reduce_runs(values, pointers, "mul" if multiply else "sum", order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
-        index, *for_products = ctx.saved_tensors
+        index, *for_products = saved_for_kernels(ctx)
         if not for_products:
             return grad.index_select(0, index), None, None, None
         values, pointers, order = for_products
@@ -116,6 +117,7 @@ def reduce_rows(values: Tensor, index: Tensor, size: int, reduce: str) -> Tensor
     Returns:
         A matrix of shape (size, columns). An empty segment has ones for "mul", and otherwise zeros.
     """
+    require_shapes("A reduction", index=(index, values.shape[:1]))
     index = index.long()
     if 0 in (size, *values.shape):
         # This keeps the result in the graph of ``values``.
@@ -148,13 +150,13 @@ class _SumsOfRuns(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, pointers: Tensor, reduce: str) -> Tensor:
-        ctx.save_for_backward(pointers)
+        save_for_kernels(ctx, pointers)
         ctx.reduce, ctx.rows = reduce, len(values)
         return kernels.reduce_runs(values, pointers, reduce)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (pointers,) = ctx.saved_tensors
+        (pointers,) = saved_for_kernels(ctx)
         if not needs_plain_backward(grad):
             return kernels.spread_runs(grad, pointers, ctx.reduce, ctx.rows), None, None
         shares = grad / pointers.diff().clamp(min=1).unsqueeze(1) if ctx.reduce == "mean" else grad
@@ -170,6 +172,7 @@ def reduce_segments(values: Tensor, pointers: Tensor, reduce: str) -> Tensor:
         pointers: Each segment's first row and then the end of the last, rising, of shape (size + 1,).
         reduce: One of ``REDUCTIONS``.
     """
+    require_shapes("A reduction", pointers=(pointers, (pointers.numel(),)))
     if reduce in kernels.KERNEL_REDUCTIONS and kernels.can_serve(values, len(pointers) - 1):
         if not (values.requires_grad and torch.is_grad_enabled()):
             return kernels.reduce_runs(values, pointers.long(), reduce)
@@ -188,6 +191,7 @@ def winning_rows(values: Tensor, index: Tensor, size: int, *, smallest: bool, la
         smallest: Whether to look for minima.
         last: Whether the last of equal values wins, and not the first.
     """
+    require_shapes("A reduction", index=(index, values.shape[:1]))
     values, count = values.detach(), len(values)
     if kernels.can_serve(values, size):
         return kernels.rows_of_extremes(values, index, size, smallest, last).long()

@@ -1,6 +1,6 @@
 // The steps of a BatchNorm and its activation in training, for one strip. It needs epilogue.metal and strips.metal.
 //
-// In both passes, each strip first leaves two partial results in its channel's `partials`. Those are then merged, and
+// In both passes, each strip first stores two partial results in its channel's `partials`. Those are then merged, and
 // the strips are read once more.
 
 // Returns the gradient of an activation's input, given that of its output. The input is the affine map of `centred`.
@@ -23,11 +23,11 @@ inline float4 through_activation(float4 grads, float4 centred, Affine affine, ui
 inline float2 moments_of_strip(device const float* plane, Strip strip) {
   const uint first = strip.first + strip.lane;
   float4 sums = float4(0.0f);
-  for (uint pixel = first; pixel < strip.stop; pixel += kBurst) sums += load_burst(plane, strip, pixel);
+  for (uint pixel = first; pixel < strip.stop; pixel += kBurst) sums += load_chunk(plane, strip, pixel);
   const float mean = total(sums) / float(strip.stop - strip.first);
   sums = float4(0.0f);
   for (uint pixel = first; pixel < strip.stop; pixel += kBurst) {
-    const float4 deviations = load_burst(plane, strip, pixel, mean) - mean;
+    const float4 deviations = load_chunk(plane, strip, pixel, mean) - mean;
     sums += deviations * deviations;
   }
   return float2(mean, total(sums));
@@ -59,8 +59,8 @@ struct Norm {
 
 inline void normalise_strip(device const float* plane, Strip strip, Norm norm, device float* out) {
   for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst) {
-    const float4 centred = load_burst(plane, strip, pixel) - norm.mean;
-    store_burst(activate(centred, norm.affine, norm.activation), out, strip, pixel);
+    const float4 centred = load_chunk(plane, strip, pixel) - norm.mean;
+    store_chunk(activate(centred, norm.affine, norm.activation), out, strip, pixel);
   }
 }
 
@@ -69,8 +69,8 @@ inline void normalise_strip(device const float* plane, Strip strip, Norm norm, d
 inline float2 gradient_sums_of_strip(device const float* plane, device const float* grads, Strip strip, Norm norm) {
   float4 sums = float4(0.0f), products = float4(0.0f);
   for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst) {
-    const float4 centred = load_burst(plane, strip, pixel, norm.mean) - norm.mean;
-    const float4 inner = through_activation(load_burst(grads, strip, pixel), centred, norm.affine, norm.activation);
+    const float4 centred = load_chunk(plane, strip, pixel, norm.mean) - norm.mean;
+    const float4 inner = through_activation(load_chunk(grads, strip, pixel), centred, norm.affine, norm.activation);
     sums += inner;
     products += inner * centred;
   }
@@ -84,13 +84,14 @@ inline float merge_sums(device const float* partials, uint count, uint step, uin
   return simd_sum(sum);
 }
 
-// Writes the gradient of x. The batch's mean and variance depend on every pixel, and act through the two `by_...`.
+// Writes the gradient of x. The batch's mean and variance depend on every pixel, and `grad_mean` and `grad_variance`
+// are the terms that they add.
 inline void input_gradient_of_strip(device const float* plane, device const float* grads, Strip strip, Norm norm,
-                                    bool from_batch, float by_mean, float by_variance, device float* out) {
+                                    bool from_batch, float grad_mean, float grad_variance, device float* out) {
   for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kBurst) {
-    const float4 centred = load_burst(plane, strip, pixel) - norm.mean;
-    float4 inner = through_activation(load_burst(grads, strip, pixel), centred, norm.affine, norm.activation);
-    if (from_batch) inner -= centred * by_variance + by_mean;
-    store_burst(inner * norm.affine.scale, out, strip, pixel);
+    const float4 centred = load_chunk(plane, strip, pixel) - norm.mean;
+    float4 inner = through_activation(load_chunk(grads, strip, pixel), centred, norm.affine, norm.activation);
+    if (from_batch) inner -= centred * grad_variance + grad_mean;
+    store_chunk(inner * norm.affine.scale, out, strip, pixel);
   }
 }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._batch_norm import BatchNormState
 from ..runtime import Library, RepeatedLaunch
 from .epilogue import ACTIVATION_NUMBERS, ACTIVATIONS
 from .kernels import as_buffer, probe_tensors
@@ -27,26 +28,9 @@ _MAX_VALUES_PER_GROUP = 2**15
 MAX_ELEMENTS = 2**28
 
 
-class Norm(NamedTuple):
-    """A BatchNorm's buffers and settings. With ``from_batch``, it uses the batch's statistics and updates its own."""
-
-    mean: Tensor
-    variance: Tensor
-    batches_seen: Tensor
-    momentum: float
-    eps: float
-    from_batch: bool
-    activation: str
-
-    @classmethod
-    def untrained(cls, weight: Tensor, from_batch: bool, activation: str) -> "Norm":
-        """Return a new layer's state, for a trial or a check."""
-        zeros = weight.new_zeros(weight.shape)
-        return cls(zeros, zeros + 1, weight.new_zeros((), dtype=torch.int64), 0.25, 1e-3, from_batch, activation)
-
-    def copy(self) -> "Norm":
-        """Return a copy with buffers of its own, with which a batch can be repeated without being counted twice."""
-        return Norm(self.mean.clone(), self.variance.clone(), self.batches_seen.clone(), *self[3:])
+def untrained_norm(weight: Tensor, bias: Tensor, use_batch_stats: bool) -> BatchNormState:
+    """Return a new layer's state, for a trial or a check."""
+    return BatchNormState.with_defaults(weight[None], use_batch_stats, 0.25, 1e-3, weight=weight, bias=bias)
 
 
 def suits_kernels(tensor: Tensor | None, shape: tuple[int, ...], device: torch.device) -> bool:
@@ -56,36 +40,33 @@ def suits_kernels(tensor: Tensor | None, shape: tuple[int, ...], device: torch.d
     return tensor.shape == shape and tensor.device == device and tensor.is_contiguous()
 
 
-def read_norm(
-    layer: nn.BatchNorm2d, channels: int, activation: str, device: torch.device
-) -> tuple[Tensor, Tensor, Norm] | None:
-    """Return a layer's weight, its bias and the rest of its state, or None if the kernels do not cover the layer."""
+def read_norm(layer: nn.BatchNorm2d, channels: int, device: torch.device) -> BatchNormState | None:
+    """Return a layer's state, or None if the kernels do not cover the layer."""
     # This skips getattr, which is slow on a module.
     learned, running = layer._parameters, layer._buffers
     tensors: Any = learned.get("weight"), learned.get("bias"), running.get("running_mean"), running.get("running_var")
-    seen = running.get("num_batches_tracked")
-    if layer.momentum is None or not layer.track_running_stats or seen is None:
+    num_batches = running.get("num_batches_tracked")
+    if layer.momentum is None or not layer.track_running_stats or num_batches is None:
         return None
     for tensor in tensors:
         if not suits_kernels(tensor, (channels,), device):
             return None
-    if seen.dtype is not torch.int64 or seen.device != device:
+    if num_batches.dtype is not torch.int64 or num_batches.device != device or num_batches.numel() != 1:
         return None
-    weight, bias, mean, variance = tensors
-    return weight, bias, Norm(mean, variance, seen, layer.momentum, layer.eps, layer.training, activation)
+    return BatchNormState._make((*tensors, num_batches, layer.momentum, layer.eps, layer.training))
 
 
 class _Plan(NamedTuple):
-    """How the kernels share out a batch: the result's shape, the length of the notes, and the launches of one pass."""
+    """The result's shape, the length of ``saved_stats``, and the launches of one pass over a batch."""
 
     out_shape: tuple[int, ...]
-    notes: int
+    saved_stats: int
     launches: list[RepeatedLaunch]
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(is_forward: bool, shape: tuple[int, ...], stride: int, *settings: float) -> _Plan:
-    """Cut a batch that is not empty into strips of nearly equal length. ``settings`` are the kernel's first numbers."""
+    """Cut a batch that is not empty into nearly equal strips. ``settings`` are the kernel's first scalars."""
     samples, channels, height, width = shape
     sides = [-(-side // (stride or 1)) for side in (height, width)]
     area = sides[0] * sides[1]
@@ -93,59 +74,68 @@ def _plan(is_forward: bool, shape: tuple[int, ...], stride: int, *settings: floa
     strip_pixels = -(-area // (in_plane * _LANES)) * _LANES
     strips = samples * -(-area // strip_pixels)
     groups = 1 if samples * height * width <= _MAX_VALUES_PER_GROUP else -(-strips // _SIMD_GROUPS)
-    notes = 2 + strips * (_TAPS if stride else 2)
+    saved_stats = 2 + strips * (_TAPS if stride else 2)
     phases = [1, 2, 4, 8] if stride and not is_forward else [1, 2]
     name = "channel_layers_forward" if is_forward else "channel_layers_backward"
-    sizes, threads = (*shape, stride, strip_pixels, notes, groups), channels * groups * _SIMD_GROUPS * _LANES
+    sizes, threads = (*shape, stride, strip_pixels, saved_stats, groups), channels * groups * _SIMD_GROUPS * _LANES
     launches = [
-        RepeatedLaunch(_LIBRARY, name, *settings, together, *sizes, threads=threads)
-        for together in ([sum(phases)] if groups == 1 else phases)
+        RepeatedLaunch(_LIBRARY, name, *settings, phase_mask, *sizes, threads=threads)
+        for phase_mask in ([sum(phases)] if groups == 1 else phases)
     ]
-    return _Plan((samples, channels, *sides), channels * notes, launches)
+    return _Plan((samples, channels, *sides), channels * saved_stats, launches)
 
 
-def forward(x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> list[Tensor]:
-    """Return the result, and then the norm's input and the notes, which ``backward`` needs.
+def forward(x: Tensor, taps: Tensor | None, norm: BatchNormState, activation: str, stride: int) -> list[Tensor]:
+    """Return the result, and then the norm's input and the saved statistics, which ``backward`` needs.
 
     Args:
         x: A contiguous batch.
         taps: The convolution's filters, of shape ``(channels, 1, 3, 3)``, or None. Its padding is 1.
-        weight: The norm's weight.
-        bias: The norm's bias.
-        norm: The rest of its state.
+        norm: The BatchNorm.
+        activation: The name of the activation.
         stride: The convolution's stride, 1 or 2, or 0 if there is none.
     """
-    plan = _plan(True, x.shape, stride, norm.momentum, norm.eps, norm.from_batch, ACTIVATION_NUMBERS[norm.activation])
+    plan = _plan(True, x.shape, stride, norm.momentum, norm.eps, norm.use_batch_stats, ACTIVATION_NUMBERS[activation])
     sums = x.new_empty(plan.out_shape) if stride else x
-    out, notes = torch.empty_like(sums), x.new_empty(plan.notes)
+    out, saved_stats = torch.empty_like(sums), x.new_empty(plan.saved_stats)
     for launch in plan.launches:
-        launch(x, x if taps is None else taps, sums, weight, bias, *norm[:3], notes, out)
-    return [out, sums, notes]
+        launch(x, x if taps is None else taps, sums, *norm[:5], saved_stats, out)
+    return [out, sums, saved_stats]
 
 
 def backward(
-    grad: Tensor, x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, *kept: Tensor, norm: Norm, stride: int
+    grad: Tensor,
+    x: Tensor,
+    taps: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    sums: Tensor,
+    saved_stats: Tensor,
+    use_batch_stats: bool,
+    activation: str,
+    stride: int,
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """Return the gradients of ``x``, ``taps``, ``weight`` and ``bias``. ``kept`` is the rest of ``forward``'s list."""
+    """Return the gradients of ``x``, ``taps`` and the norm's weight and bias."""
     # The gradient of a part of a concatenation is a slice of the channels, which the kernels read in place.
-    (sums, notes), (grad, grad_step) = kept, as_buffer(grad)
+    grad, grad_step = as_buffer(grad)
     grad_sums, grad_weight, grad_bias = torch.empty_like(sums), torch.empty_like(weight), torch.empty_like(bias)
-    of_convolution = (grad_sums, grad_sums) if taps is None else (torch.empty_like(x), torch.empty_like(taps))
-    inputs = x, x if taps is None else taps, sums, weight, bias, notes, grad
-    plan = _plan(False, x.shape, stride, grad_step, norm.from_batch, ACTIVATION_NUMBERS[norm.activation])
+    conv_grads = (grad_sums, grad_sums) if taps is None else (torch.empty_like(x), torch.empty_like(taps))
+    inputs = x, x if taps is None else taps, sums, weight, bias, saved_stats, grad
+    plan = _plan(False, x.shape, stride, grad_step, use_batch_stats, ACTIVATION_NUMBERS[activation])
     for launch in plan.launches:
-        launch(*inputs, *of_convolution, grad_sums, grad_weight, grad_bias)
-    return of_convolution[0], None if taps is None else of_convolution[1], grad_weight, grad_bias
+        launch(*inputs, *conv_grads, grad_sums, grad_weight, grad_bias)
+    return conv_grads[0], None if taps is None else conv_grads[1], grad_weight, grad_bias
 
 
-def plain(x: Tensor, taps: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> Tensor:
+def plain(x: Tensor, taps: Tensor | None, norm: BatchNormState, activation: str, stride: int) -> Tensor:
     """Compute the result of ``forward`` with torch's own operators."""
     if taps is not None:
         x = functional.conv2d(x, taps, None, stride, 1, 1, len(taps))
-    if norm.from_batch:
-        norm.batches_seen.add_(1)
-    x = functional.batch_norm(x, norm.mean, norm.variance, weight, bias, norm.from_batch, norm.momentum, norm.eps)
-    return ACTIVATIONS[norm.activation](x)
+    if norm.use_batch_stats:
+        norm.num_batches.add_(1)
+    tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    x = functional.batch_norm(x, *tensors, norm.use_batch_stats, norm.momentum, norm.eps)
+    return ACTIVATIONS[activation](x)
 
 
 @torch.inference_mode(False)
@@ -155,17 +145,17 @@ def probe(device: torch.device, kernel: bool) -> list[Tensor]:
     draw, results = probe_tensors(torch.float32, device, kernel), []
     small = [(activation, activation != "relu", 0, (2, 3, 5, 9)) for activation in ACTIVATIONS]
     others = [("silu", True, 1, (5, 2, 81, 13)), ("silu", True, 2, (33, 1, 15, 70))]
-    for activation, from_batch, stride, (samples, channels, *sides) in small + others:
+    for activation, use_batch_stats, stride, (samples, channels, *sides) in small + others:
         x = 4 * draw(samples, channels, *sides) + draw(samples, channels, 1, 1) + 1
         tensors = x, 4 * draw(channels, 1, 3, 3) if stride else None, 4 * draw(channels), draw(channels)
         grad = (draw(samples, channels + 1, *(-(-side // (stride or 1)) for side in sides)) / 8)[:, 1:]
-        norm = Norm.untrained(tensors[2], from_batch, activation)
+        norm = untrained_norm(*tensors[2:], use_batch_stats)
         if kernel:
-            out, *kept = forward(*tensors, norm, stride)
-            found = backward(grad, *tensors, *kept, norm=norm, stride=stride)
+            out, sums, saved_stats = forward(*tensors[:2], norm, activation, stride)
+            found = backward(grad, *tensors, sums, saved_stats, use_batch_stats, activation, stride)
             gradients = tuple(each for each in found if each is not None)
         else:
             leaves = [tensor.requires_grad_() for tensor in tensors if tensor is not None]
-            gradients = torch.autograd.grad(out := plain(*tensors, norm, stride), leaves, grad)
-        results += [out.detach(), *gradients, *norm[:3]]
+            gradients = torch.autograd.grad(out := plain(*tensors[:2], norm, activation, stride), leaves, grad)
+        results += [out.detach(), *gradients, *norm.buffers()]
     return results

@@ -29,7 +29,7 @@ from .kernels import (
     product_tiles,
 )
 
-# A layer forgets its plans when it has this many.
+# A layer's cache of plans is cleared when it has this many.
 _MAX_PLANS = 64
 
 
@@ -49,7 +49,7 @@ class Conv(NamedTuple):
         padding: The zeros added at both ends of both axes.
         groups: The number of groups of channels that are convolved separately.
         epilogue: The norm or bias, and the activation.
-        plans: A dictionary that the caller keeps for this layer, or None. The ops note their plan for each shape of
+        plans: A dictionary that the caller keeps for this layer, or None. The ops cache their plan for each shape of
             input in it, since working that out takes longer than a small layer's launch.
     """
 
@@ -68,6 +68,8 @@ class Conv(NamedTuple):
         """
         filters, channels_per_group, window, window_width = self.weight.shape
         channels, margin = channels_per_group * self.groups, 2 * self.padding - window
+        if self.stride < 1 or self.padding < 0:
+            raise ValueError(f"conv2d: a stride of {self.stride} with a padding of {self.padding} is not possible.")
         if window != window_width:
             raise ValueError(f"conv2d takes a square window, not {window} × {window_width}.")
         if len(shape) != 4 or shape[1] != channels or min(shape[2:]) < max(1, -margin):
@@ -151,10 +153,10 @@ def fastest(autotuner: Autotuner, x: Tensor, shape: tuple[int, ...], *weights: T
 
 
 def planned(make_plan: Callable[..., Plan], x: Tensor, *convs: Conv) -> Plan:
-    """Check the epilogues, and return ``make_plan(x, *convs)``, from the first layer's notes if it is there."""
+    """Check the epilogues, and return ``make_plan(x, *convs)``, from the first layer's ``plans`` if it is there."""
     key: tuple[Hashable, ...] = (x.shape, x.dtype, x.device)
     for conv in convs:
-        key += (filters := conv.weight.shape,)
+        key += (filters := conv.weight.shape, conv.stride, conv.padding, conv.groups)
         conv.epilogue.check("conv2d", filters[0])
     if (plans := convs[0].plans) is None:
         return make_plan(x, *convs)

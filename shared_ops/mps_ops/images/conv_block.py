@@ -11,25 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._batch_norm import BatchNormState
+from .._checks import save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import Autotuner, KernelGate
 from . import channel_layers
 from . import pointwise_conv2d as pointwise
-from .channel_layers import MAX_ELEMENTS, Norm, read_norm, suits_kernels
+from .channel_layers import MAX_ELEMENTS, read_norm, suits_kernels, untrained_norm
 from .epilogue import ACTIVATIONS
 from .kernels import MAX_PRODUCTS
 
 # A plane takes at least a threadgroup's work, however few its pixels.
 _MIN_AREA = 256
 
-# Whether the kernels serve, for each kind of layer and shape of input.
+# Whether to use the kernels, for each kind of layer and shape of input.
 Choices = dict[Hashable, bool]
 
 
-def _plain(x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> Tensor:
+def _plain(
+    x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: BatchNormState, activation: str, stride: int
+) -> Tensor:
     if filters is not None and not stride:
         x, filters = torch.conv2d(x, filters), None
-    return channel_layers.plain(x, filters, weight, bias, norm, stride)
+    return channel_layers.plain(x, filters, norm._replace(weight=weight, bias=bias), activation, stride)
 
 
 class _Block(torch.autograd.Function):
@@ -37,26 +41,41 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int
+        ctx: Any,
+        x: Tensor,
+        filters: Tensor | None,
+        weight: Tensor,  # also in `norm`, but autograd sees only tensors that are arguments
+        bias: Tensor,
+        norm: BatchNormState,
+        activation: str,
+        stride: int,
     ) -> Tensor:
         if filters is None or stride:
-            out, *kept = channel_layers.forward(x, filters, weight, bias, norm, stride)
+            out, *saved = channel_layers.forward(x, filters, norm, activation, stride)
         else:
-            out, *kept = channel_layers.forward(pointwise.forward(x, filters), None, weight, bias, norm, 0)
-        ctx.save_for_backward(x, filters, weight, bias, *kept)
-        ctx.settings = {"norm": norm, "stride": stride}
+            out, *saved = channel_layers.forward(pointwise.forward(x, filters), None, norm, activation, 0)
+        save_for_kernels(ctx, x, filters, weight, bias, *saved)
+        ctx.norm, ctx.settings = norm, {"activation": activation, "stride": stride}
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, filters, weight, bias, sums, notes), settings = ctx.saved_tensors, ctx.settings
+        (x, filters, weight, bias, sums, saved_stats), settings = saved_for_kernels(ctx), ctx.settings
         if needs_plain_backward(grad):
-            plain = functools.partial(_plain, norm=settings["norm"].copy(), stride=settings["stride"])
-            return *differentiable_gradients(plain, (x, filters, weight, bias), grad), None, None
+            # With buffers of its own, the repeated batch is not counted twice.
+            norm = BatchNormState._make((weight, bias, *map(Tensor.clone, ctx.norm.buffers()), *ctx.norm[5:]))
+            plain = functools.partial(_plain, norm=norm, **settings)
+            return *differentiable_gradients(plain, (x, filters, weight, bias), grad), None, None, None
+        # The launches below check nothing themselves.
+        device = grad.device
+        for each in (x, weight, bias) if filters is None else (x, filters, weight, bias):
+            if each.dtype is not torch.float32 or each.device != device or not each.is_contiguous():
+                raise RuntimeError("A tensor has changed its dtype, device or layout since the forward pass.")
+        rest = weight, bias, sums, saved_stats, ctx.norm.use_batch_stats
         if filters is None or settings["stride"]:
-            return *channel_layers.backward(grad, x, filters, weight, bias, sums, notes, **settings), None, None
-        grad, _, *of_norm = channel_layers.backward(grad, sums, None, weight, bias, sums, notes, **settings)
-        return *pointwise.backward(x, filters, grad), *of_norm, None, None
+            return *channel_layers.backward(grad, x, filters, *rest, **settings), None, None, None
+        grad, _, *norm_grads = channel_layers.backward(grad, sums, None, *rest, **settings)
+        return *pointwise.backward(x, filters, grad), *norm_grads, None, None, None
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
@@ -66,8 +85,10 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
 GATE = KernelGate("conv_block", _probe, tolerance=2e-5)
 
 
-def _trial(function: Any, x: Tensor, filters: Any, weight: Tensor, bias: Tensor, from_batch: bool, stride: int) -> Any:
-    return function(x, filters, weight, bias, Norm.untrained(weight, from_batch, "silu"), stride)
+def _trial(
+    function: Any, x: Tensor, filters: Any, weight: Tensor, bias: Tensor, use_batch_stats: bool, stride: int
+) -> Any:
+    return function(x, filters, weight, bias, untrained_norm(weight, bias, use_batch_stats), "silu", stride)
 
 
 _TRIALS = {"torch": functools.partial(_trial, _plain), "kernel": functools.partial(_trial, _Block.apply)}
@@ -76,9 +97,9 @@ NORM_AUTOTUNER = Autotuner("batch_norm_activation", _TRIALS, tolerance=1e-4, sav
 BLOCK_AUTOTUNER = Autotuner("conv_block", _TRIALS, tolerance=1e-4, cuda_tolerance=5e-3, save_choices=True)
 
 
-def _prefers_kernels(x: Tensor, filters: Tensor | None, weight: Tensor, bias: Tensor, norm: Norm, stride: int) -> bool:
+def _prefers_kernels(x: Tensor, filters: Tensor | None, norm: BatchNormState, stride: int) -> bool:
     """Return whether the kernels cover a batch of this shape, and are the faster for it."""
-    (samples, channels, height, width), outputs = x.shape, len(weight)
+    (samples, channels, height, width), outputs = x.shape, len(norm.weight)
     is_covered = (
         min(*x.shape, outputs) > 0
         # A norm refuses a single value for each channel.
@@ -89,8 +110,8 @@ def _prefers_kernels(x: Tensor, filters: Tensor | None, weight: Tensor, bias: Te
     if not is_covered:
         return False
     autotuner = NORM_AUTOTUNER if filters is None else BLOCK_AUTOTUNER
-    options, growth, variant = (norm.from_batch, stride), outputs / channels, samples.bit_length()
-    return autotuner.pick(x, filters, weight, bias, options=options, growth=growth, variant=variant) == "kernel"
+    options, growth, variant = (norm.use_batch_stats, stride), outputs / channels, samples.bit_length()
+    return autotuner.pick(x, filters, *norm[:2], options=options, growth=growth, variant=variant) == "kernel"
 
 
 def _with_kernels(
@@ -99,12 +120,12 @@ def _with_kernels(
     """Return the result of ``_Block``, or None if the kernels do not cover the batch and the norm, or are slower."""
     shape, device = x.shape, x.device
     outputs = shape[1] if filters is None else filters.shape[0]
-    state = read_norm(layer, outputs, activation, device)
-    if state is None or x.dtype is not torch.float32 or torch.is_autocast_enabled(device.type):
+    norm = read_norm(layer, outputs, device)
+    if norm is None or x.dtype is not torch.float32 or torch.is_autocast_enabled(device.type):
         return None
     if (key := (shape, device, filters is None, outputs, stride)) not in choices:
-        choices[key] = _prefers_kernels(x, filters, *state, stride)
-    return _Block.apply(x.contiguous(), filters, *state, stride) if choices[key] else None
+        choices[key] = _prefers_kernels(x, filters, norm, stride)
+    return _Block.apply(x.contiguous(), filters, *norm[:2], norm, activation, stride) if choices[key] else None
 
 
 def batch_norm_activation(x: Tensor, layer: nn.BatchNorm2d, activation: str) -> Tensor:
@@ -148,7 +169,7 @@ def conv_block(
         conv: Any convolution.
         norm: The BatchNorm, in training or in eval mode.
         activation: The name of an activation, as for ``Epilogue``.
-        choices: A dictionary that the blocks of one forward pass share, so that alike ones are looked into only once.
+        choices: A dictionary that the blocks of one forward pass share, so that alike ones are checked only once.
     """
     choices = {} if choices is None else choices
     stride = _stride_for_kernels(x, conv, filters := conv._parameters.get("weight"))

@@ -19,26 +19,26 @@ inline Position next_position(Position now) {
 // One channel's filter, and the sides of its planes.
 struct Filter {
   float taps[kTaps];
-  uint halving;  // 0 for a stride of 1, and 1 for a stride of 2, so that shifts can stand for products and quotients.
+  uint log2_stride;  // With this, shifts take the place of multiplying and dividing by the stride.
   uint in_height, in_width, out_height, out_width;
 };
 
 inline Filter read_filter(device const float* weight, long stride, long in_height, long in_width) {
   Filter filter;
   for (uint tap = 0; tap < kTaps; ++tap) filter.taps[tap] = weight[tap];
-  filter.halving = uint(stride) - 1;
+  filter.log2_stride = uint(stride) - 1;
   filter.in_height = uint(in_height);
   filter.in_width = uint(in_width);
-  filter.out_height = (filter.in_height + filter.halving) >> filter.halving;
-  filter.out_width = (filter.in_width + filter.halving) >> filter.halving;
+  filter.out_height = (filter.in_height + filter.log2_stride) >> filter.log2_stride;
+  filter.out_width = (filter.in_width + filter.log2_stride) >> filter.log2_stride;
   return filter;
 }
 
-// The strip is one of the output.
+// Convolves one strip of the output.
 inline void convolve_strip(device const float* plane, Filter filter, Strip strip, device float* out) {
   Position at = first_position(strip, filter.out_width);
   for (uint pixel = strip.first + strip.lane; pixel < strip.stop; pixel += kLanes, at = next_position(at)) {
-    const uint row = at.row << filter.halving, column = at.column << filter.halving;
+    const uint row = at.row << filter.log2_stride, column = at.column << filter.log2_stride;
     float sum = 0.0f;
     for (uint down = 0; down < 3; ++down) {
       // A negative position wraps round to a large one.
@@ -53,11 +53,11 @@ inline void convolve_strip(device const float* plane, Filter filter, Strip strip
   }
 }
 
-// The strip is one of the input. A pixel meets the same outputs in both gradients, so one pass gives its own gradient
-// and its share of the filter's. The strip's nine sums for the filter go to `partials`.
+// Takes one strip of the input. A pixel's gradient and its share of the filter's gradient need the same outputs, so one
+// pass gives both. The strip's nine sums for the filter go to `partials`.
 inline void convolve_strip_backward(device const float* plane, device const float* grads, Filter filter, Strip strip,
                                     device float* grad_plane, device float* partials) {
-  const uint shift = filter.halving;
+  const uint shift = filter.log2_stride;
   float sums[kTaps];
   for (uint tap = 0; tap < kTaps; ++tap) sums[tap] = 0.0f;
   Position at = first_position(strip, filter.in_width);
@@ -65,7 +65,7 @@ inline void convolve_strip_backward(device const float* plane, device const floa
     const float value = plane[pixel];
     float sum = 0.0f;
     for (uint tap = 0; tap < kTaps; ++tap) {
-      // These are the output's row and column times the stride. With a stride of 2, an odd one is no output's.
+      // These are the output's row and column times the stride. With a stride of 2, no output has an odd one.
       const uint row = at.row + 1 - tap / 3, column = at.column + 1 - tap % 3;
       if (((row | column) & shift) == 0 && row >> shift < filter.out_height && column >> shift < filter.out_width) {
         const float outer = grads[(row >> shift) * filter.out_width + (column >> shift)];

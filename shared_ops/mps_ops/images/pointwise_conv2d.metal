@@ -41,7 +41,7 @@ kernel void pointwise_backward(device const float* grad, device const float* wei
 
 // The weights' gradient is summed over runs of kRunPixels pixels of one sample, in blocks of kBlock × kBlock weights.
 constant constexpr uint kRunPixels = 64, kBlock = 32;
-// A channel's run is this many float4s, and a spare one keeps the channels in different banks.
+// A channel's run is this many float4s, and one more of padding avoids bank conflicts.
 constant constexpr uint kRunFours = kRunPixels / 4, kRunLine = kRunFours + 1;
 
 // Copies a run of a block of channels to threadgroup memory, with zeros outside the sample. Its pixels change order.

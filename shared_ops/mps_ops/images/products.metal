@@ -20,10 +20,10 @@ inline Tile tile_of_thread(uint group, uint lane, uint rows, uint filters) {
   return {lane, rows, slots, lane >> slot_bits, slot, first_filter, first_pixel};
 }
 
-// The sample of each of a thread's pixels, and its place in the plane. One beyond the last repeats the last.
+// The sample of each of a thread's pixels, and its place in the plane. Indices past the end are clamped.
 struct Pixels {
   uint4 sample, place;
-  uint count;  // How many of them are real.
+  uint count;  // How many of them lie inside the batch.
 };
 
 inline Pixels pixels_of_thread(Tile tile, uint samples, uint area) {
@@ -47,7 +47,7 @@ struct Weights {
 
 // A thread's share of the weights that its tile loads in each round: one term of four consecutive filters.
 struct Share {
-  uint4 filters;  // Where each filter starts. One beyond the last repeats the last.
+  uint4 filters;  // Where each filter starts. Indices past the end are clamped.
   uint term, place;
   bool is_real;
 };
@@ -86,7 +86,7 @@ struct Sums { float4 of_filter[kFilters]; };
 template <class Input>
 inline Sums multiply(Input input, Weights weights, Tile tile, threadgroup float4* staged_terms,
                      threadgroup float4* staged_weights) {
-  // Each slot, and each four filters, have a line of `depth` terms. A spare one keeps the lines in different banks.
+  // Each slot, and each four filters, have a line of `depth` terms. One float4 of padding avoids bank conflicts.
   const uint depth = 2 * tile.rows, line = depth + 1;
   threadgroup float4* own_terms = staged_terms + tile.slot * line;
   Share shares[2];
@@ -133,9 +133,9 @@ inline Sums multiply(Input input, Weights weights, Tile tile, threadgroup float4
   return sums;
 }
 
-// Writes a thread's sums. `first` has the places of its pixels in the first of its filters, of which `count` are real.
+// Writes a thread's sums. `first` has the places of its pixels in the first of its filters, of which `count` exist.
 inline void write_sums(Sums sums, Pixels own, device float* out, uint4 first, uint area, int count) {
-  // Nearly all threads take this way, which tests nothing.
+  // Nearly all threads have a full tile, which needs no bounds checks.
   if (own.count == kPixels && count >= int(kFilters)) {
     for (uint i = 0; i < kFilters * kPixels; ++i) {
       out[first[i % kPixels] + i / kPixels * area] = Stored(sums.of_filter[i / kPixels][i % kPixels]);

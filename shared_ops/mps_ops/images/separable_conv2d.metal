@@ -24,7 +24,7 @@ inline float4 load_term(Depthwise input, uint channel) {
   for (uint down = 0; down < 3; ++down) {
     device const float* weights = input.weight + (9 * channel + 3 * down);
     const float3 taps = float3(float(weights[0]), float(weights[1]), float(weights[2]));
-    // The batch's first windows start before it.
+    // The first windows of the batch start before its first element.
     const int4 rows = int4(windows.corner + (channel * windows.area + down * windows.width));
     for (uint p = 0; p < kPixels; ++p) {
       sums[p] = add_row(sums[p], windows.x + rows[p], windows.inside[p] >> (3 * down), taps);

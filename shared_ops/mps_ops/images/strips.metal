@@ -1,4 +1,4 @@
-// How the kernels for training share out a batch of shape (samples, channels, area).
+// How the kernels for training divide a batch of shape (samples, channels, area).
 //
 // A plane is one channel of one sample. It is cut into strips of consecutive pixels, and a SIMD group takes one strip
 // at a time. Its lanes take neighbouring pixels, and sum among themselves with no barrier.
@@ -30,23 +30,23 @@ inline uint plane_start(Strips strips, Strip strip, uint area) {
   return (strip.sample * strips.channels + strip.channel) * area;
 }
 
-// A lane loads a burst of four pixels before it uses any, so that the loads can overlap.
+// A lane loads a chunk of four pixels before it uses any, so that the loads can overlap.
 constant constexpr uint kBurst = 4 * kLanes;
 
 // Loads a lane's pixels from `pixel` on, with `filler` past the strip's end.
-inline float4 load_burst(device const float* plane, Strip strip, uint pixel, float filler = 0.0f) {
+inline float4 load_chunk(device const float* plane, Strip strip, uint pixel, float filler = 0.0f) {
   device const float* first = plane + pixel;
   float4 values;
   for (uint i = 0; i < 4; ++i) values[i] = pixel + i * kLanes < strip.stop ? first[i * kLanes] : filler;
   return values;
 }
 
-inline void store_burst(float4 values, device float* plane, Strip strip, uint pixel) {
+inline void store_chunk(float4 values, device float* plane, Strip strip, uint pixel) {
   device float* first = plane + pixel;
   for (uint i = 0; i < 4; ++i) {
     if (pixel + i * kLanes < strip.stop) first[i * kLanes] = values[i];
   }
 }
 
-// Returns the sum of all lanes' bursts.
+// Returns the sum of all lanes' chunks.
 inline float total(float4 sums) { return simd_sum((sums.x + sums.y) + (sums.z + sums.w)); }

@@ -1,8 +1,8 @@
 """The last layer over padded edges together with the maximum that it feeds, whose backward pass is sparse.
 
 For each target and output channel, only the edge that won the maximum has a gradient. With 32 edges for each target,
-31 of 32 products in the layer's usual backward pass are with zero. Here the forward pass notes the winners as bits, and
-the backward pass visits only those. The one tensor of the edges' size that it makes is its result.
+31 of 32 products in the layer's usual backward pass are with zero. Here the forward pass stores the winners as bits,
+and the backward pass visits only those. The one tensor of the edges' size that it makes is its result.
 """
 
 import math
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._batch_norm import BatchNormState
+from .._checks import save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
 from .padded_edges import (
-    BatchNormState,
     PaddedEdges,
     differentiable_layer,
     edge_layer,
@@ -150,13 +151,13 @@ class _EdgeMax(torch.autograd.Function):
         coefficients = norm_coefficients(x, norm, edges)
         messages = torch.nn.functional.linear(norm_relu(x, coefficients, edges, relu), weight, bias)
         out, winners = _maxima_and_winners(messages, edges, size)
-        ctx.save_for_backward(x, norm_bias, norm_weight, weight, bias, coefficients, *winners)
+        save_for_kernels(ctx, x, norm_bias, norm_weight, weight, bias, coefficients, *winners)
         ctx.edges, ctx.norm, ctx.relu = edges, norm, relu
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, norm_bias, norm_weight, weight, bias, coefficients, *winners = ctx.saved_tensors
+        x, norm_bias, norm_weight, weight, bias, coefficients, *winners = saved_for_kernels(ctx)
 
         def plain(*inputs: Any) -> Tensor:
             messages = differentiable_layer(*inputs, ctx=ctx, coefficients=coefficients)
@@ -203,6 +204,7 @@ def edge_max(
         and (norm is not None or relu)
         and (x.requires_grad or weight.requires_grad)
         and weight.shape[0] % 4 == weight.shape[1] % 4 == 0
+        and size == edges.num_targets
         and edges.num_listed >= _MIN_EDGES_PER_TARGET * size
         and 0 < x.numel() * len(weight) <= _MAX_PRODUCTS
         and SEGMENT_MAX_GATE.is_open(x.device)

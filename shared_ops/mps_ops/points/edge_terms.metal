@@ -4,8 +4,8 @@
 constant constexpr uint kMaxDims = 3;
 
 // `columns` is a multiple of 4, and a thread takes four neighbouring columns of a strip of rows as one vector.
-kernel void edge_terms(device const int* source, device const int* target, device const float4* by_source,
-                       device const float4* by_target, device const float* offsets, device const float* weight,
+kernel void edge_terms(device const int* source, device const int* target, device const float4* source_terms,
+                       device const float4* target_terms, device const float* offsets, device const float* weight,
                        device const float* shift, device float4* out, constant long& has_source,
                        constant long& has_target, constant long& dims, constant long& has_shift, constant long& rows,
                        constant long& columns, constant long& strip_rows, uint id [[thread_position_in_grid]]) {
@@ -21,8 +21,8 @@ kernel void edge_terms(device const int* source, device const int* target, devic
     float4 sums[kChunk];
     for (uint i = 0; i < kChunk; ++i) {
       sums[i] = constant_term;
-      if (has_source) sums[i] += float4(by_source[uint(source[row + i]) * strip.width + strip.column]);
-      if (has_target) sums[i] += float4(by_target[uint(target[row + i]) * strip.width + strip.column]);
+      if (has_source) sums[i] += float4(source_terms[uint(source[row + i]) * strip.width + strip.column]);
+      if (has_target) sums[i] += float4(target_terms[uint(target[row + i]) * strip.width + strip.column]);
       for (uint d = 0; d < kMaxDims; ++d) {
         if (d < uint(dims)) sums[i] += slopes[d] * offsets[(row + i) * uint(dims) + d];
       }

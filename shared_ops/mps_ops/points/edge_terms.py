@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
 from ..special import matmul
@@ -23,21 +24,27 @@ _FORWARD_STRIP_ROWS, _BACKWARD_STRIP_ROWS = 16, 128
 
 
 def _plain(
-    by_source: Any, by_target: Any, offsets: Any, weight: Tensor | None, bias: Tensor | None, *, edges: PaddedEdges
+    source_terms: Any,
+    target_terms: Any,
+    offsets: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    edges: PaddedEdges,
 ) -> Tensor:
     terms = [] if weight is None else [edge_layer(offsets, edges, weight=weight.contiguous())]
-    ends = (by_source, edges.source), (by_target, edges.target)
-    terms += [by_point.index_select(0, index) for by_point, index in ends if by_point is not None]
+    ends = (source_terms, edges.source), (target_terms, edges.target)
+    terms += [point_terms.index_select(0, index) for point_terms, index in ends if point_terms is not None]
     total = functools.reduce(torch.add, terms)
     return total if bias is None else total + bias
 
 
 def _forward(inputs: tuple[Tensor | None, ...], edges: PaddedEdges, columns: int) -> Tensor:
-    by_source, by_target, _, weight, bias = inputs
+    source_terms, target_terms, _, weight, bias = inputs
     rows, dims = len(edges.source), 0 if weight is None else weight.shape[1]
     out = edges.source.new_empty(rows, columns, dtype=torch.float32)
     tensors = [out if tensor is None else as_vectors(tensor) for tensor in inputs]
-    flags = int(by_source is not None), int(by_target is not None), dims, int(bias is not None)
+    flags = int(source_terms is not None), int(target_terms is not None), dims, int(bias is not None)
     arguments = edges.source, edges.target, *tensors, out, *flags, rows, columns, _FORWARD_STRIP_ROWS
     _LIBRARY.launch("edge_terms", *arguments, threads=rows // _FORWARD_STRIP_ROWS * columns // 4)
     return out
@@ -78,18 +85,18 @@ GATE = KernelGate("edge_terms", _probe, tolerance=1e-5)
 class _EdgeTerms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, edges: PaddedEdges, columns: int, *inputs: Tensor | None) -> Tensor:
-        ctx.save_for_backward(*inputs)
+        save_for_kernels(ctx, *inputs)
         ctx.edges = edges
         return _forward(inputs, edges, columns)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        by_source, by_target, offsets, weight, _ = inputs = ctx.saved_tensors
+        source_terms, target_terms, offsets, weight, _ = inputs = saved_for_kernels(ctx)
         # The kernel's atomic additions have no fixed order.
         if needs_plain_backward(grad) or torch.are_deterministic_algorithms_enabled():
             return None, None, *differentiable_gradients(functools.partial(_plain, edges=ctx.edges), inputs, grad)
         needed = ctx.needs_input_grad[2:]
-        sources, targets = len(by_source) if needed[0] else 0, len(by_target) if needed[1] else 0
+        sources, targets = len(source_terms) if needed[0] else 0, len(target_terms) if needed[1] else 0
         found: list[Tensor | None] = [*_backward(grad, offsets, ctx.edges, sources, targets)]
         with torch.autocast(grad.device.type, enabled=False):
             found.insert(2, matmul(grad, weight) if needed[2] else None)
@@ -98,18 +105,18 @@ class _EdgeTerms(torch.autograd.Function):
 
 def edge_terms(
     edges: PaddedEdges,
-    by_source: Tensor | None = None,
-    by_target: Tensor | None = None,
+    source_terms: Tensor | None = None,
+    target_terms: Tensor | None = None,
     offsets: Tensor | None = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Return ``by_source[edges.source] + by_target[edges.target] + offsets @ weight.T + bias``, of what is given.
+    """Return ``source_terms[edges.source] + target_terms[edges.target] + offsets @ weight.T + bias``, of what is given.
 
     Args:
         edges: The edges.
-        by_source: A term for each source, of shape (sources, channels). It or ``weight`` must be given.
-        by_target: A term for each target, of shape (targets, channels).
+        source_terms: A term for each source, of shape (sources, channels). It or ``weight`` must be given.
+        target_terms: A term for each target, of shape (targets, channels).
         offsets: A row for each padded edge, of shape (length, dims), which comes with ``weight``.
         weight: Of shape (channels, dims).
         bias: Of shape (channels,).
@@ -117,8 +124,23 @@ def edge_terms(
     Returns:
         A tensor of shape (length, channels), whose padding rows mean nothing and must get no gradient.
     """
-    inputs = by_source, by_target, offsets, weight, bias
-    columns, dims = (by_source.shape[1], 0) if weight is None else weight.shape  # type: ignore[union-attr]
-    if edges.kernel and columns and columns % 4 == 0 and dims <= _MAX_DIMS and GATE.is_open(edges.source.device):
+    inputs = source_terms, target_terms, offsets, weight, bias
+    columns, dims = (source_terms.shape[1], 0) if weight is None else weight.shape  # type: ignore[union-attr]
+    require_shapes(
+        "The first layer over edges",
+        source_terms=(source_terms, (edges.num_sources, columns)),
+        target_terms=(target_terms, (edges.num_targets, columns)),
+        offsets=(offsets, (len(edges.source), dims)),
+    )
+    # torch broadcasts a bias of one element, and refuses any other that does not fit.
+    fits = (bias is None or bias.shape == (columns,)) and (offsets is None) == (weight is None)
+    if (
+        fits
+        and edges.kernel
+        and columns
+        and columns % 4 == 0
+        and dims <= _MAX_DIMS
+        and GATE.is_open(edges.source.device)
+    ):
         return _EdgeTerms.apply(edges, columns, *inputs)
     return _plain(*inputs, edges=edges)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
 from .rows import fits_one_launch
@@ -23,13 +24,13 @@ def _forward(values: Tensor, edges: Tensor, targets: int) -> tuple[Tensor, tuple
     starts = torch.searchsorted(edges[1], torch.arange(targets + 1, device=edges.device), out_int32=True)
     out = values.new_empty(targets, values.shape[1])
     buffers = values, edges[0].int(), starts, out, torch.empty_like(out, dtype=torch.int32)
-    _LIBRARY.launch("neighbor_max", *buffers, out.numel(), out.shape[1], threads=out.numel())
+    _LIBRARY.launch("neighbor_max", *buffers, out.numel(), out.shape[1], len(values), threads=out.numel())
     return out, buffers
 
 
 def _backward(grad: Tensor, values: Tensor, *buffers: Tensor) -> Tensor:
     grad_values = values.new_zeros(values.shape)
-    arguments = values, *buffers, grad, grad_values, grad.numel(), grad.shape[1]
+    arguments = values, *buffers, grad, grad_values, grad.numel(), grad.shape[1], len(values)
     _LIBRARY.launch("neighbor_max_backward", *arguments, threads=grad.numel())
     return grad_values
 
@@ -38,12 +39,12 @@ class _WithKernels(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, edges: Tensor, targets: int) -> Tensor:
         out, buffers = _forward(values, edges, targets)
-        ctx.save_for_backward(edges, *buffers)
+        save_for_kernels(ctx, edges, *buffers)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        edges, values, *buffers = ctx.saved_tensors
+        edges, values, *buffers = saved_for_kernels(ctx)
         if needs_plain_backward(grad):
             plain = functools.partial(_plain, edges=edges, targets=len(grad))
             return differentiable_gradients(plain, [values], grad)[0], None, None
@@ -69,13 +70,14 @@ def neighbor_max(values: Tensor, edges: Tensor, targets: int) -> Tensor:
 
     Args:
         values: A row of floats for each source, of shape (sources, columns).
-        edges: The source and the target of each edge, contiguous int64 of shape (2, edges). They must be in range and
-            sorted by target, which is not checked.
+        edges: The source and the target of each edge, contiguous int64 of shape (2, edges). Unless they are in
+            range and sorted by target, the result means nothing.
         targets: The number of targets.
 
     Returns:
         The differentiable maxima, of shape (targets, columns). A target without a neighbour gets 0.
     """
+    require_shapes("neighbor_max", edges=(edges, (2, edges.numel() // 2)))
     fits = fits_one_launch(max(edges.shape[1], len(values), targets), values.shape[1])
     # The kernel adds the gradients up in no fixed order.
     may_serve = fits and values.dtype == torch.float32 and not torch.are_deterministic_algorithms_enabled()

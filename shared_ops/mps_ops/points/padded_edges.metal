@@ -2,7 +2,7 @@
 // edge_norms.metal. The kernels over rows take four neighbouring columns as one vector, and `fours` counts those.
 // The padding makes every strip a whole number of chunks.
 //
-// PaddedEdges and BatchNormState in padded_edges.py describe the arguments of the same names. The others are:
+// The classes PaddedEdges and BatchNormState describe the arguments of the same names. The others are:
 //
 //   x, grad       (rows, columns)       a row for each padded edge
 //   coefficients  (4, columns)          the rows mean, scale, shift and inverse_std

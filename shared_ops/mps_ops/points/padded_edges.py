@@ -6,12 +6,13 @@ padding its memory grows all through training. Padding rows take no part in stat
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._batch_norm import CUMULATIVE_AVERAGE, BatchNormState
+from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
 from ..special import matmul
@@ -52,6 +53,8 @@ class PaddedEdges(NamedTuple):
         num_replaced: How many given self-loops became padding because there are new ones, as a float32 scalar.
         nan_if_out_of_range: A float32 scalar that is NaN if a given index was out of range, and otherwise 0.
         kernel: Whether the layers over these edges use the Metal kernels.
+        num_sources: The number of sources.
+        num_targets: The number of targets.
     """
 
     source: Tensor
@@ -61,6 +64,8 @@ class PaddedEdges(NamedTuple):
     num_replaced: Tensor
     nan_if_out_of_range: Tensor
     kernel: bool
+    num_sources: int
+    num_targets: int
 
     def num_real(self, dtype: torch.dtype) -> Tensor:
         """Return the number of edges that are not padding, as a scalar on the device."""
@@ -75,49 +80,6 @@ class PaddedEdges(NamedTuple):
         return self.segments.unsqueeze(1) < 0
 
 
-@dataclass(slots=True)
-class BatchNormState:
-    """What one call of a BatchNorm reads and updates.
-
-    Attributes:
-        weight: The learned scale, of shape (channels,).
-        bias: The learned shift, of shape (channels,).
-        num_batches: The batches tracked so far, this one included, as an int64 scalar.
-        running_mean: Of shape (channels,), updated in place.
-        running_var: Of shape (channels,), updated in place.
-        use_batch_stats: Whether to normalise by this batch's statistics instead of the running ones.
-        momentum: This batch's share in the running statistics. With 0 they stay as they are, and with
-            ``CUMULATIVE_AVERAGE`` the share is ``1 / num_batches``.
-        eps: What is added to the variance.
-    """
-
-    CUMULATIVE_AVERAGE: ClassVar[float] = -1.0
-
-    weight: Tensor
-    bias: Tensor
-    num_batches: Tensor
-    running_mean: Tensor
-    running_var: Tensor
-    use_batch_stats: bool
-    momentum: float
-    eps: float
-
-    @classmethod
-    def with_defaults(
-        cls, x: Tensor, use_batch_stats: bool = False, momentum: float = 0.0, eps: float = 0.0, **tensors: Tensor | None
-    ) -> Self:
-        """Return a state for ``x``, of shape (rows, channels), with neutral values for tensors not given or None.
-
-        A kernel cannot be given None. With ``x`` as the only argument, the state leaves its input unchanged.
-        """
-        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        if len(given) < 5:
-            zeros, ones, one = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]), x.new_ones((), dtype=torch.int64)
-            neutral = {"weight": ones, "bias": zeros, "num_batches": one, "running_mean": zeros, "running_var": ones}
-            given = neutral | given
-        return cls(**given, use_batch_stats=use_batch_stats, momentum=momentum, eps=eps)
-
-
 def _pad_with_kernel(edge_index: Tensor, self_loops: int, num_sources: int, num_targets: int) -> PaddedEdges:
     num_given = edge_index.shape[1]
     length = padded_length(num_given + self_loops)
@@ -126,7 +88,8 @@ def _pad_with_kernel(edge_index: Tensor, self_loops: int, num_sources: int, num_
     outputs = source, target, segments, num_replaced, nan_if_out_of_range
     sizes = num_given, self_loops, num_sources, num_targets, length
     _LIBRARY.launch("pad_edges", edge_index, *outputs, *sizes, threads=length)
-    return PaddedEdges(source, target, segments, num_given + self_loops, num_replaced, nan_if_out_of_range, True)
+    counts = num_given + self_loops, num_replaced, nan_if_out_of_range
+    return PaddedEdges(source, target, segments, *counts, True, num_sources, num_targets)
 
 
 def pad_plain(edge_index: Tensor, self_loops: int, num_sources: int, num_targets: int) -> PaddedEdges:
@@ -147,6 +110,8 @@ def pad_plain(edge_index: Tensor, self_loops: int, num_sources: int, num_targets
         num_replaced=replaced.sum().float(),
         nan_if_out_of_range=torch.where((listed & ~in_range).any(), math.nan, 0.0).float(),
         kernel=False,
+        num_sources=num_sources,
+        num_targets=num_targets,
     )
 
 
@@ -179,6 +144,9 @@ def norm_coefficients(x: Tensor, norm: BatchNormState, edges: PaddedEdges) -> Te
 
     The normalised value is ``(x - mean) * scale + shift``.
     """
+    channels = x.shape[1]
+    vectors = {name: (getattr(norm, name), (channels,)) for name in ("weight", "bias", "running_mean", "running_var")}
+    require_shapes("A BatchNorm over edges", x=(x, (len(edges.segments), channels)), **vectors)
     if edges.has_kernels_for(x):
         return _coefficients_with_kernels(x, norm, edges)
     mean, variance, rows = norm.running_mean, norm.running_var, edges.num_real(x.dtype)
@@ -186,7 +154,7 @@ def norm_coefficients(x: Tensor, norm: BatchNormState, edges: PaddedEdges) -> Te
         mean = x.masked_fill(edges.is_padding(), 0).sum(0) / rows
         variance = (x - mean).masked_fill_(edges.is_padding(), 0).square_().sum(0) / rows
     if norm.momentum:
-        is_cumulative = norm.momentum == norm.CUMULATIVE_AVERAGE
+        is_cumulative = norm.momentum == CUMULATIVE_AVERAGE
         share = norm.num_batches.to(x.dtype).reciprocal() if is_cumulative else norm.momentum
         unbiased_variance = variance * (rows / (rows - 1))
         norm.running_mean.add_((mean - norm.running_mean) * share)
@@ -245,8 +213,7 @@ def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     x, grad, state = (torch.randn(shape, generator=generator, dtype=torch.float32).to(device) for shape in shapes)
     weight, bias, running_mean, running_var = state
     num_batches = torch.full((), 3, dtype=torch.int64, device=device)
-    momentum = BatchNormState.CUMULATIVE_AVERAGE
-    norm = BatchNormState(weight, bias, num_batches, running_mean, running_var, True, momentum, 1e-5)
+    norm = BatchNormState(weight, bias, running_mean, running_var, num_batches, CUMULATIVE_AVERAGE, 1e-5, True)
     coefficients = norm_coefficients(x, norm, edges)
     out = norm_relu(x, coefficients, edges, relu=True)
     gradients = norm_relu_backward(x, grad, coefficients, edges, use_batch_stats=True, relu=True)
@@ -272,6 +239,9 @@ def pad_edges(
     Returns:
         The padded edges. An edge with an index out of range becomes padding, and sets ``nan_if_out_of_range``.
     """
+    require_shapes("pad_edges", edge_index=(edge_index, (2, edge_index.numel() // 2)))
+    if min(num_sources, num_targets) < 1:
+        raise ValueError(f"pad_edges needs a source and a target, but got {num_sources} and {num_targets}.")
     kernel = dtype == torch.float32 and GATE.is_open(edge_index.device)
     pad = _pad_with_kernel if kernel else pad_plain
     return pad(edge_index.long(), self_loops, num_sources, num_targets)
@@ -324,13 +294,13 @@ class _EdgeLayer(torch.autograd.Function):
     ) -> Tensor:
         coefficients = None if norm is None else norm_coefficients(x, norm, edges)
         activated = x if coefficients is None else norm_relu(x, coefficients, edges, relu)
-        ctx.save_for_backward(x, norm_bias, norm_weight, weight, bias, coefficients)
+        save_for_kernels(ctx, x, norm_bias, norm_weight, weight, bias, coefficients)
         ctx.edges, ctx.norm, ctx.relu = edges, norm, relu
         return activated if weight is None else torch.nn.functional.linear(activated, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, norm_bias, norm_weight, weight, bias, coefficients = ctx.saved_tensors
+        x, norm_bias, norm_weight, weight, bias, coefficients = saved_for_kernels(ctx)
         if needs_plain_backward(grad):
             plain = functools.partial(differentiable_layer, ctx=ctx, coefficients=coefficients)
             return *differentiable_gradients(plain, (x, norm_bias, norm_weight, weight, bias), grad), None, None, None

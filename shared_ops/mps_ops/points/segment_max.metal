@@ -70,8 +70,8 @@ kernel void segment_max_winners(device const float* values, device const int* se
 
 // Gives each winner its entry of `grad_per_winner`, of shape (size, columns), and every other value 0.
 kernel void segment_max_backward(device const bool* winners, device const int* segments,
-                                 device const float* grad_per_winner, device float* grad_values, constant long& rows,
-                                 constant long& columns, constant long& strip_rows,
+                                 device const float* grad_per_winner, device float* grad_values, constant long& size,
+                                 constant long& rows, constant long& columns, constant long& strip_rows,
                                  uint id [[thread_position_in_grid]]) {
   const Strip strip = strip_of_thread(id, rows, columns, strip_rows);
   for (uint row = strip.first; row < strip.stop; row += kChunk) {
@@ -79,7 +79,8 @@ kernel void segment_max_backward(device const bool* winners, device const int* s
     const Chunk<int> segment = load_segments(segments, strip, row);
     float grad[kChunk];
     for (uint i = 0; i < kChunk; ++i) {
-      grad[i] = wins.at[i] ? grad_per_winner[uint(segment.at[i]) * strip.width + strip.column] : 0.0f;
+      const bool is_winner = wins.at[i] && uint(segment.at[i]) < uint(size);
+      grad[i] = is_winner ? grad_per_winner[uint(segment.at[i]) * strip.width + strip.column] : 0.0f;
     }
     for (uint i = 0; i < kChunk; ++i) {
       if (row + i < strip.stop) grad_values[(row + i) * strip.width + strip.column] = grad[i];

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import same_device
+from .._checks import require_shapes, same_device, save_for_kernels, saved_for_kernels
 from .._registration import is_transformed, registered
 from ..runtime import KernelGate, Library
 from .rows import fits_one_launch, launch_strips
@@ -90,7 +90,7 @@ def _backward(grad: Tensor, index: Tensor, winners: Tensor, winner_counts: Tenso
         with_spare_segment = torch.cat([grad_per_winner, grad_per_winner.new_zeros(1, columns)])
         return with_spare_segment.index_select(0, index.clamp(0, size)).masked_fill_(~winners, 0)
     grad_values = grad.new_empty(winners.shape)
-    launch_strips(_LIBRARY, "segment_max_backward", winners, index, grad_per_winner, grad_values)
+    launch_strips(_LIBRARY, "segment_max_backward", winners, index, grad_per_winner, grad_values, len(grad))
     return grad_values
 
 
@@ -123,6 +123,7 @@ def _uses_kernel(by_row: Tensor, size: int, dtype: torch.dtype) -> bool:
 def _operator(
     values: Tensor, index: Tensor, size: int, smallest: bool, for_backward: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    require_shapes("segment_max", index=(index, values.shape[:1]))
     return _forward(values.contiguous(), index, size, smallest, for_backward, _uses_kernel(values, size, values.dtype))
 
 
@@ -133,14 +134,14 @@ def _backward_operator(grad: Tensor, index: Tensor, winners: Tensor, winner_coun
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     """Save a mask of the winners instead of the values, which takes a quarter of the memory."""
-    ctx.save_for_backward(inputs[1], *output[1:])
+    save_for_kernels(ctx, inputs[1], *output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     # With create_graph the plain version serves, because autograd can differentiate it again.
     backward = functools.partial(_backward, kernel=False) if torch.is_grad_enabled() else _backward_operator
-    return None if grad is None else backward(grad, *ctx.saved_tensors), None, None, None, None
+    return None if grad is None else backward(grad, *saved_for_kernels(ctx)), None, None, None, None
 
 
 torch.library.register_autograd("mps_ops::segment_max", _gradients, setup_context=_save)

@@ -9,9 +9,9 @@ from . import registry
 from .autotuner import Autotuner
 from .cuda import CudaProgram
 from .device import commit, is_out_of_memory, largest_buffer_bytes, torch_has, with_commits
-from .first_use import KernelFallbackWarning, KernelGate, kernels_enabled
+from .first_use import KernelFallbackWarning, KernelGate, hidden_from_the_caller, kernels_enabled
 from .launcher import Library, RepeatedLaunch
-from .recording import Recording
+from .recording import Launch, LaunchMode, Recording
 from .source import (
     FLOAT_WITHOUT_SUFFIX,
     SOURCE_NAME,
@@ -33,6 +33,8 @@ __all__ = [
     "CudaProgram",
     "KernelFallbackWarning",
     "KernelGate",
+    "Launch",
+    "LaunchMode",
     "Library",
     "Parameter",
     "Recording",
@@ -40,6 +42,7 @@ __all__ = [
     "Signature",
     "commit",
     "entry_call",
+    "hidden_from_the_caller",
     "is_out_of_memory",
     "is_traced",
     "kernels_enabled",

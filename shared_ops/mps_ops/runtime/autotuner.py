@@ -76,23 +76,23 @@ def _seconds_per_call(run: Callable[[str], object], name: str, calls: int, devic
     return (time.perf_counter() - start) / calls
 
 
-def _race(run: Callable[[str], object], names: Sequence[str], device: torch.device) -> dict[str, float]:
+def _benchmark(run: Callable[[str], object], names: Sequence[str], device: torch.device) -> dict[str, float]:
     """Time ``run(name)`` for each name in turn, until one is clearly the fastest, and return the best time of each.
 
-    After the first round, whatever took more than twice the leader's time is dropped. The margin then shrinks to a
+    After the first round, whatever took more than twice the best time is dropped. The margin then shrinks to a
     half, a third and so on, because the best of several times is less likely to be an accident.
     """
-    seconds, racing, calls = dict.fromkeys(names, math.inf), list(names), 1
+    seconds, remaining, calls = dict.fromkeys(names, math.inf), list(names), 1
     deadline = time.perf_counter() + _MAX_TIMING_SECONDS
     for rounds in range(1, _MAX_TIMING_ROUNDS + 1):
-        for name in racing:
+        for name in remaining:
             seconds[name] = min(seconds[name], _seconds_per_call(run, name, calls, device))
-        leader = min(seconds.values())
-        racing = [name for name in racing if seconds[name] <= leader * (1 + 1 / rounds) + _NOISE_SECONDS / calls]
-        if len(racing) == 1 or time.perf_counter() > deadline:
+        best = min(seconds.values())
+        remaining = [name for name in remaining if seconds[name] <= best * (1 + 1 / rounds) + _NOISE_SECONDS / calls]
+        if len(remaining) == 1 or time.perf_counter() > deadline:
             break
         # A short call is repeated, or the wait for the device would be most of what is measured.
-        calls = _MAX_CALLS if leader * _MAX_CALLS < _MIN_TIMED_SECONDS else math.ceil(_MIN_TIMED_SECONDS / leader)
+        calls = _MAX_CALLS if best * _MAX_CALLS < _MIN_TIMED_SECONDS else math.ceil(_MIN_TIMED_SECONDS / best)
     return seconds
 
 
@@ -245,23 +245,19 @@ class Autotuner:
         if not correct:
             return _Outcome(trusted, {}, faults)
 
-        seconds = _race(run, [trusted, *correct], trusted_out.device)
+        seconds = _benchmark(run, [trusted, *correct], trusted_out.device)
         fastest = min(correct, key=seconds.__getitem__)
         winner = fastest if seconds[fastest] < _REQUIRED_TIME_RATIO * seconds[trusted] else trusted
         return _Outcome(winner, seconds, faults)
 
-    def describe(self, device: torch.device) -> str:
-        """Return a line for ``mps_ports.status()``: what has been picked on ``device`` so far, and the times."""
+    def describe(self) -> str:
+        """Return a line for ``mps_ports.status()``: the picks so far and their times. It is empty if there are none."""
         if name := self.fixed():
             return f"{name}: fixed by {self.variable}"
-        parts = []
-        for needs_grad, label in ((True, "with gradients"), (False, "without gradients")):
-            outcomes = [outcome for key, outcome in self._outcomes.items() if key[:2] == (device, needs_grad)]
-            if outcomes:
-                parts.append(f"{label}, {self._summarise(outcomes)}")
-        if not parts:
-            return f"not timed on {device} yet: {' or '.join(self.implementations)}, which {self.variable} can fix"
-        return f"timed on {device}: {'; '.join(parts)}"
+        groups: dict[str, list[_Outcome]] = {}
+        for (device, needs_grad, _), outcome in self._outcomes.copy().items():
+            groups.setdefault(f"timed on {device} {'with' if needs_grad else 'without'} gradients", []).append(outcome)
+        return "; ".join(f"{label}: {self._summarise(outcomes)}" for label, outcomes in groups.items())
 
     def _summarise(self, outcomes: Sequence[_Outcome]) -> str:
         """Say how often each implementation won, its total time, and the faults of the first trial that had any."""

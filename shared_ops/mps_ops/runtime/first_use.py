@@ -58,7 +58,7 @@ def hidden_from_the_caller() -> Iterator[None]:
 class KernelGate:
     """Lets an op use its kernels on a GPU once they have matched its plain version on the CPU.
 
-    The check runs once for each device. Every gate appears in ``mps_ports.status()``.
+    The check runs once for each device. A gate that has been used appears in ``mps_ports.status()``.
 
     Args:
         name: The op's name, for warnings and reports.
@@ -134,6 +134,15 @@ class KernelGate:
             self._warned.add(device)
             warnings.warn(f"{message} The slower plain version runs instead.", KernelFallbackWarning, stacklevel=3)
         return False
+
+    def describe(self) -> str:
+        """Return a line for ``mps_ports.status()`` about the checks that have run, which is empty if none has."""
+        return "; ".join(
+            f"plain version on {device}: the kernel {fault}"
+            if fault
+            else f"Metal kernel on {device}: it passed its check"
+            for device, fault in self._faults.copy().items()
+        )
 
     def reset(self) -> None:
         """Forget the results of the check, so that it runs again on next use."""

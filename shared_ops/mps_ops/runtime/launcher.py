@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from .cuda import CudaProgram
 from .metal import MetalProgram
-from .recording import Recording
+from .recording import Launch, LaunchMode
 from .source import Parameter, Signature, signatures
 
 _PACKAGE_FOLDER = Path(__file__).parents[1]
@@ -74,7 +75,7 @@ class _ArgumentChecker:
     """Checks a launch's arguments. The usual case has a short path, because this is most of a small launch's time."""
 
     def __init__(self, signature: Signature) -> None:
-        self._name, self._parameters = signature.name, signature.buffers
+        self.signature, self._name, self._parameters = signature, signature.name, signature.buffers
         # No number is a NoneType, so a scalar of an unsupported type takes the long path, which explains the fault.
         self._types = tuple(
             _SCALARS.get(parameter.element, type(None)) if parameter.by_reference else torch.Tensor
@@ -204,6 +205,16 @@ class Library:
             ValueError: If a tensor is on another device or too large, or there are too many threads.
             SyntaxError: If the source does not compile.
         """
+        if launch := self.prepare(name, *arguments, threads=threads, group=group):
+            if isinstance(mode := _get_current_dispatch_mode(), LaunchMode):
+                mode.launch(launch)
+            else:
+                launch.program.launch(name, launch.arguments, launch.groups, launch.group)
+
+    def prepare(
+        self, name: str, *arguments: object, threads: int | tuple[int, ...], group: int | tuple[int, ...] = 256
+    ) -> Launch | None:
+        """Check and compile what ``launch`` would queue, and return it. With no threads, that is None."""
         try:
             checker = self._checkers[name]
         except KeyError:
@@ -211,11 +222,8 @@ class Library:
         device, values = checker.check(arguments)
         groups, sizes = _grid(threads, group)
         if 0 in groups:
-            return
-        program = self._programs.get(device) or self._compile(device)
-        program.launch(name, values, groups, sizes)
-        if recording := Recording.current():
-            recording.add(program.bind(name, values, groups, sizes))
+            return None
+        return Launch(self._programs.get(device) or self._compile(device), checker.signature, values, groups, sizes)
 
 
 class RepeatedLaunch:

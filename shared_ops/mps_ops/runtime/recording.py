@@ -5,12 +5,16 @@ A recording keeps the tensors of one call, and only queues the same kernels on t
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .cuda import CudaProgram
+from .metal import MetalProgram
+from .source import Signature
 
 _ATEN = torch.ops.aten
 # These only allocate memory or describe it, though their schemas do not mark them as views.
@@ -35,8 +39,34 @@ def _is_view(operator: Any, args: Any, result: Any) -> bool:
     return bool(result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr())
 
 
-class Recording(TorchDispatchMode):
-    """Notes each of our kernels and of torch's operators that runs within its ``with`` block.
+class Launch(NamedTuple):
+    """A launch of one of our kernels, whose arguments have been checked."""
+
+    program: MetalProgram | CudaProgram
+    signature: Signature
+    arguments: Sequence[Any]
+    groups: Sequence[int]
+    group: Sequence[int]
+
+    def bind(self) -> Callable[[], None]:
+        """Return a function that queues the launch, with no checks. Its tensors must keep their memory."""
+        return self.program.bind(self.signature.name, self.arguments, self.groups, self.group)
+
+    def written(self) -> list[Tensor]:
+        """Return the tensors that the kernel may write to."""
+        return [value for each, value in zip(self.signature.buffers, self.arguments, strict=True) if each.writable]
+
+
+class LaunchMode(TorchDispatchMode):
+    """A mode that sees our kernels as well as torch's operators."""
+
+    def launch(self, launch: Launch) -> None:
+        """Queue a kernel."""
+        raise NotImplementedError
+
+
+class Recording(LaunchMode):
+    """Records each of our kernels and of torch's operators that runs within its ``with`` block.
 
     The code in the block must need no gradients, and what it launches must not depend on the values in its tensors.
 
@@ -53,14 +83,12 @@ class Recording(TorchDispatchMode):
         self._steps: list[Callable[[], object]] = []
         self._bytes_left = max_bytes
 
-    @staticmethod
-    def current() -> "Recording | None":
-        """Return the recording that the caller's launches belong to, if there is one."""
-        mode = _get_current_dispatch_mode()
-        return mode if isinstance(mode, Recording) else None
+    def launch(self, launch: Launch) -> None:
+        (step := launch.bind())()
+        self.add(step)
 
     def add(self, step: Callable[[], object]) -> None:
-        """Note a function that repeats one launch, and keeps its tensors alive."""
+        """Record a function that repeats one launch, and keeps its tensors alive."""
         if self.is_complete:
             self._steps.append(step)
 

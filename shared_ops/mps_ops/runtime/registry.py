@@ -1,38 +1,35 @@
-"""The one list of the ops' kernel gates and autotuners, for ``mps_ports.status()`` and the doctor."""
+"""Find every kernel gate and autotuner, for the doctor. Each registers itself when its module is imported."""
 
+import functools
 import importlib
-from types import ModuleType
+import pkgutil
+from pathlib import Path
 
 from .autotuner import Autotuner
 from .first_use import KernelGate
 
-# The folders of mps_ops that hold ops. Each lists its gates in ``GATES``, and any autotuners in ``AUTOTUNERS``.
-OP_FOLDERS = ("special", "points", "graphs", "volumes", "images", "detection", "svi", "cell2location", "vae")
 
-
-def _import_folders() -> tuple[list[ModuleType], dict[str, str]]:
-    """Return the folders that can be imported, and the missing package of each that cannot."""
-    folders, missing = [], {}
-    for name in OP_FOLDERS:
+@functools.cache
+def import_ops() -> dict[str, str]:
+    """Import all of ``mps_ops``, and return the package that each folder lacks, such as NumPy in the base install."""
+    missing = {}
+    for folder in pkgutil.iter_modules([str(Path(__file__).parents[1])], "mps_ops."):
         try:
-            folders.append(importlib.import_module(f"mps_ops.{name}"))
+            path = getattr(importlib.import_module(folder.name), "__path__", [])
+            for module in pkgutil.walk_packages(path, f"{folder.name}."):
+                importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            missing[f"mps_ops.{name}"] = str(error.name)
-    return folders, missing
-
-
-def unavailable_folders() -> dict[str, str]:
-    """Return the package that each folder lacks, such as NumPy in the base install, by the folder's module name."""
-    return _import_folders()[1]
+            missing[folder.name] = str(error.name)
+    return missing
 
 
 def gates() -> dict[str, KernelGate]:
-    """Return every gate by name: first the shipped ones, then users' own and those made for a kernel's variants."""
-    shipped = {gate.name: gate for folder in _import_folders()[0] for gate in folder.GATES}
-    return shipped | KernelGate.instances
+    """Return every gate by name, including users' own and those made for a kernel's variants."""
+    import_ops()
+    return KernelGate.instances.copy()
 
 
 def autotuners() -> dict[str, Autotuner]:
-    """Return every autotuner by name: first the shipped ones, then users' own."""
-    shipped = {tuner.name: tuner for folder in _import_folders()[0] for tuner in getattr(folder, "AUTOTUNERS", ())}
-    return shipped | Autotuner.instances
+    """Return every autotuner by name, including users' own."""
+    import_ops()
+    return Autotuner.instances.copy()

@@ -4,13 +4,8 @@ from .discrete import draw_poisson
 from .gamma import digamma, lgamma, sample_gamma
 from .matmul import UNSAFE_LENGTH, matmul
 from .missing import missing_operators
-from .negative_binomial import GATE as _NEGATIVE_BINOMIAL_GATE
 from .negative_binomial import negative_binomial_log_prob
-from .softplus import GATE as _SOFTPLUS_GATE
 from .softplus import softplus
-
-# What mps_ops.runtime.registry lists for this folder.
-GATES = (_NEGATIVE_BINOMIAL_GATE, _SOFTPLUS_GATE)
 
 __all__ = [
     "UNSAFE_LENGTH",

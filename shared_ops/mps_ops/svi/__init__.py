@@ -4,7 +4,6 @@ Every latent variable has a gamma prior and a log-normal posterior. A model subc
 data through ``Counts``, and is trained by ``Fit``. This folder needs NumPy and SciPy.
 """
 
-from . import fast_adam, summaries
 from .adam import Adam
 from .counts import COUNTS_PER_LAUNCH, SPARSE_DENSITY, Counts, CountStatistics, DenseCounts, StreamedCounts
 from .fast_adam import FastAdam
@@ -16,11 +15,8 @@ from .sparse_counts import SparseCounts
 from .state import Optimiser, State
 from .summaries import summarise
 
-GATES = (fast_adam.GATE, summaries.GATE)
-
 __all__ = [
     "COUNTS_PER_LAUNCH",
-    "GATES",
     "SPARSE_DENSITY",
     "Adam",
     "CountModel",

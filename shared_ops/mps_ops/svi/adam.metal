@@ -46,26 +46,3 @@ kernel void svi_adam(device float* parameters, device float* previous, device fl
     parameters[i] = before[k] - adam_step(grad[k], first_moments + i, second_moments + i, settings);
   }
 }
-
-inline void update_element(device float* values, device const float* grads, device float* first_moments,
-                           device float* second_moments, long count, uint i, float decay, AdamSettings settings) {
-  if (i >= uint(count)) return;
-  values[i] -= adam_step(grads[i] + decay * values[i], first_moments + i, second_moments + i, settings);
-}
-
-// The update of five tensors, which is as many as the 31 arguments of a launch can hold. The grid's y picks one.
-kernel void svi_adam_tensors(
-    device float* p0, device const float* grad0, device float* first0, device float* second0, constant long& count0,
-    device float* p1, device const float* grad1, device float* first1, device float* second1, constant long& count1,
-    device float* p2, device const float* grad2, device float* first2, device float* second2, constant long& count2,
-    device float* p3, device const float* grad3, device float* first3, device float* second3, constant long& count3,
-    device float* p4, device const float* grad4, device float* first4, device float* second4, constant long& count4,
-    constant float& decay, constant float& first_rate, constant float& second_rate, constant float& step_size,
-    constant float& root_correction_inverse, constant float& epsilon, uint2 id [[thread_position_in_grid]]) {
-  const AdamSettings settings = {first_rate, second_rate, step_size, root_correction_inverse, epsilon};
-  if (id.y == 0) update_element(p0, grad0, first0, second0, count0, id.x, decay, settings);
-  if (id.y == 1) update_element(p1, grad1, first1, second1, count1, id.x, decay, settings);
-  if (id.y == 2) update_element(p2, grad2, first2, second2, count2, id.x, decay, settings);
-  if (id.y == 3) update_element(p3, grad3, first3, second3, count3, id.x, decay, settings);
-  if (id.y == 4) update_element(p4, grad4, first4, second4, count4, id.x, decay, settings);
-}

@@ -65,9 +65,18 @@ class Counts(abc.ABC):
         statistics: Their sizes.
         keys: The model's ``keys``, by which a storage may group the rows.
         device: Where training runs.
+
+    Raises:
+        ValueError: If the matrix, the statistics and the keys differ in size.
     """
 
     def __init__(self, matrix: Matrix, statistics: CountStatistics, keys: np.ndarray, device: torch.device) -> None:
+        if tuple(matrix.shape) != (statistics.rows, statistics.genes) or len(keys) != statistics.rows:
+            raise ValueError(
+                f"The counts have shape {matrix.shape}, but their statistics are of {statistics[:2]} and there are "
+                f"{len(keys)} keys."
+            )
+        self.keys = keys
         self._matrix, self.statistics, self.device = matrix, statistics, device
         self.genes, self.is_wide = statistics.genes, statistics.is_wide
 
@@ -103,6 +112,8 @@ class Counts(abc.ABC):
         first, stop = int(wanted[0]), int(wanted[-1]) + 1
         values = self._matrix[slice(first, stop) if stop - first == len(wanted) else wanted]
         values = values.tocsr() if sparse.issparse(values) else np.asarray(values)
+        if values.shape != (len(wanted), self.genes):
+            raise ValueError(f"The counts have changed their shape to {self._matrix.shape} during training.")
         return values if np.array_equal(wanted, rows) else values[order]
 
     def sparse_rows(self, rows: np.ndarray) -> sparse.csr_array:

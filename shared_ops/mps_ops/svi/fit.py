@@ -1,5 +1,6 @@
 """Minimise the negative ELBO, with one reparameterised draw a step."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,9 @@ class Fit:
         loss_scale: The loss is minus the ELBO times this.
         max_pending_losses: Losses stay on the device until ``read_losses``, which must follow at most this many steps.
         prior_weight: The scale of the global sites' priors. Over all processes that share a model, it sums to 1.
+
+    Raises:
+        ValueError: If the counts are not of the model's rows and genes. The kernels would run past their tensors.
     """
 
     def __init__(
@@ -39,8 +43,13 @@ class Fit:
         max_pending_losses: int = 1,
         prior_weight: float = 1,
     ) -> None:
+        self._rows, shape = len(model.keys), counts.statistics[:2]
+        if shape != (self._rows, model.genes):
+            raise ValueError(f"The counts have shape {shape}, but the model has {self._rows, model.genes}.")
+        if not np.array_equal(counts.keys, model.keys):
+            raise ValueError("The counts were stored with other keys than the model's.")
         self.state, self.gradient = State(model, loss_scale), Gradient(model)
-        self.optimiser, self._kernel = optimiser, kernel
+        self.optimiser, self._kernel, self._rows_per_group = optimiser, kernel, model.rows_per_group
         path = KernelGradient if kernel else PlainGradient
         self._path = path(model, counts, self.state, self.gradient, float(prior_weight))
         self.pending_losses = self.state.noise.new_zeros(max_pending_losses)
@@ -71,6 +80,8 @@ class Fit:
     @torch.no_grad()
     def compute_gradient(self, minibatch: Minibatch) -> None:
         """Fill ``self.gradient`` for the standard normal numbers in ``state.noise``."""
+        if minibatch.positions.shape[0] != self._rows or len(minibatch.slots) % self._rows_per_group:
+            raise ValueError("The minibatch was planned with other keys or rows_per_group than the model's.")
         self._path.compute(minibatch)
 
     @torch.no_grad()

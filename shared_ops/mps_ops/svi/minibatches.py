@@ -76,6 +76,9 @@ def plan_minibatches(
         batch_sizes: If several processes share the model, the number of rows that all of them have in each step.
             ``n_train`` then counts all their rows too, and a step may have no row here.
     """
+    joined = np.concatenate(steps)
+    if len(joined) and not 0 <= joined.min() <= joined.max() < len(keys):
+        raise ValueError(f"A step has a row outside the {len(keys)} that there are.")
     slots = [_slots(rows if len(rows) else np.zeros(1, np.int64), keys, group) for rows in steps]
     firsts = np.cumsum([0, *map(len, slots[:-1])]).tolist()
     positions, weights = np.full(len(keys), -1), []

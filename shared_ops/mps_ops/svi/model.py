@@ -215,6 +215,14 @@ class CountModel(abc.ABC):
         """Return a generous estimate of what the kernels allocate for a step of this many rows."""
 
 
+def require_codes(codes: np.ndarray, levels: int | np.ndarray, name: str) -> None:
+    """Raise a ValueError unless all codes are 0 or more and below ``levels``. Kernels use them as indices."""
+    if ((codes < 0) | (codes >= levels)).any():
+        raise ValueError(
+            f"The {name} must be numbers from 0 to below {levels}, but reach {codes.min()} and {codes.max()}."
+        )
+
+
 def one_hot(indices: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """Return a matrix of shape (rows, size) with a 1 at each of a row's ``indices``, which have shape (rows, any)."""
     return (indices.unsqueeze(2) == torch.arange(size, device=indices.device)).to(dtype).sum(1)

@@ -46,8 +46,7 @@ class SparseCounts(Counts):
 
     def __init__(self, matrix: Matrix, statistics: CountStatistics, keys: np.ndarray, device: torch.device) -> None:
         super().__init__(matrix, statistics, keys, device)
-        self._keys, self.has_wide_entries = keys, _has_wide_entries(statistics)
-        self._unpacked = torch.empty(0, statistics.words_per_row, dtype=torch.int32, device=device)
+        self.has_wide_entries = _has_wide_entries(statistics)
         self._in_order = torch.empty(0, dtype=torch.int32, device=device)
         if device.type == "cpu":
             if not sparse.issparse(matrix):
@@ -81,8 +80,8 @@ class SparseCounts(Counts):
             return torch.from_numpy(array.astype(np.int32)).to(self.device)
 
         blocks = []
-        for key in np.unique(self._keys).tolist():
-            with_key = np.flatnonzero(self._keys == key)
+        for key in np.unique(self.keys).tolist():
+            with_key = np.flatnonzero(self.keys == key)
             for rows in np.array_split(with_key, -(-len(with_key) // BLOCK_ROWS)):
                 by_gene = self.sparse_rows(rows).T.tocsr()
                 lengths = np.diff(by_gene.indptr)
@@ -95,13 +94,13 @@ class SparseCounts(Counts):
     def packed(self, rows: np.ndarray, device_rows: Tensor) -> PackedRows:
         if self.device.type == "cpu":
             return self._upload_packed(rows)
-        if len(self._unpacked) < len(rows):
-            self._unpacked = self._unpacked.new_empty(len(rows), self.statistics.words_per_row)
+        words = self.entries.new_empty(len(rows), self.statistics.words_per_row)
+        if len(self._in_order) < len(rows):
             self._in_order = torch.arange(len(rows), dtype=torch.int32, device=self.device)
         _LIBRARY.launch(
             "sparse_unpack",
-            *(self.starts, self.entries, device_rows.int(), self._unpacked, self.statistics.words_per_row),
+            *(self.starts, self.entries, device_rows.int(), words, self.statistics.words_per_row),
             *(int(self.has_wide_entries), int(self.is_wide)),
             threads=256 * len(rows),
         )
-        return PackedRows(self._unpacked, self._in_order[: len(rows)])
+        return PackedRows(words, self._in_order[: len(rows)])

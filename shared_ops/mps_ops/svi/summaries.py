@@ -59,7 +59,11 @@ def _describe(draws: Tensor) -> Tensor:
 
 @torch.no_grad()
 def summarise(
-    model: CountModel, parameters: Tensor, names: Collection[str], draws: int, advance: Callable[[int], object]
+    model: CountModel,
+    parameters: Tensor,
+    names: Collection[str],
+    draws: int,
+    on_block: Callable[[str, slice, Tensor], object],
 ) -> Values:
     """Draw from the posterior, and keep only the summaries.
 
@@ -68,7 +72,7 @@ def summarise(
         parameters: Its guide's parameters, of shape (2, size).
         names: Latent or derived sites.
         draws: The number of draws of each element.
-        advance: It is called with the number of elements in each finished block.
+        on_block: It is called with each block's site, its slice of the flattened elements, and their draws.
 
     Returns:
         For each site, its mean, deviation, and 5% and 95% quantiles, stacked in shape (4, rows, columns).
@@ -85,5 +89,5 @@ def summarise(
     blocks = model.posterior_draws(names, Sampler(draw, draws, _DRAWS_AT_A_TIME // draws))
     for name, block, values in with_commits(blocks, model.device):
         results[name].view(4, -1)[:, block] = _describe(values)
-        advance(len(values))
+        on_block(name, block, values)
     return results

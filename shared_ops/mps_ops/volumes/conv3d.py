@@ -25,7 +25,7 @@ Triple = tuple[int, ...]
 _LIBRARY = Library.from_files("volumes/voxels.metal", "volumes/conv3d.metal")
 # From this batch size on, mps gets a weight's gradient wrong: https://github.com/pytorch/pytorch/issues/96225
 # Some releases also refuse images with a side this long.
-UNSAFE_LENGTH = 65_536
+UNSAFE_CONV2D_SIZE = 65_536
 # Without gradients, a stack with more elements than this is built and convolved in pieces.
 _MAX_WHOLE_STACK = 2**22
 # With fewer channels, Winograd's transforms cost more arithmetic than it saves, so it is not timed.
@@ -135,7 +135,7 @@ def _as_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, p
     batch, _, depth, height, _ = x.shape
     taps, weight_2d = weight.shape[2], weight.flatten(1, 2).contiguous()
     is_pointwise = weight.shape[2:] == stride == (1, 1, 1) and not any(padding)
-    if is_pointwise and depth * height < UNSAFE_LENGTH:
+    if is_pointwise and depth * height < UNSAFE_CONV2D_SIZE:
         # No voxel needs its neighbours, so each volume can be treated as one tall image.
         return functional.conv2d(x.flatten(2, 3), weight_2d, bias, groups=groups).unflatten(2, (depth, height))
     planes = (depth + 2 * padding[0] - taps) // stride[0] + 1
@@ -177,13 +177,14 @@ AUTOTUNER = Autotuner(
 
 def _fastest(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> str:
     """Return the name of the implementation for a call on a GPU."""
-    if x.dim() != 5 or x.dtype != torch.float32 or torch.is_autocast_enabled(x.device.type):
+    is_float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+    if not (is_float32 and x.dim() == weight.dim() == 5) or (bias is not None and bias.shape != weight.shape[:1]):
         return "torch"
     batch, channels, depth, _, _ = x.shape
     out_channels, channels_per_group, taps, *window = weight.shape
     # Shapes that do not match go to torch, whose errors describe them.
-    shapes_match = channels == channels_per_group * groups and depth + 2 * padding[0] >= taps > 2 * padding[0]
-    stack_is_safe = batch * depth < UNSAFE_LENGTH and 0 < x.numel() * taps <= MAX_ELEMENTS
+    shapes_match = channels == channels_per_group * groups and depth + 2 * padding[0] >= taps > 2 * padding[0] >= 0
+    stack_is_safe = batch * depth < UNSAFE_CONV2D_SIZE and 0 < x.numel() * taps <= MAX_ELEMENTS
     if not (shapes_match and stack_is_safe):
         return "torch"
     is_covered = AUTOTUNER.fixed() in (None, "winograd") and winograd.covers(x, weight, stride, padding, groups)

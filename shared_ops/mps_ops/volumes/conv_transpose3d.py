@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .conv3d import UNSAFE_LENGTH, StackLayout, Triple, stack_slices
+from .conv3d import UNSAFE_CONV2D_SIZE, StackLayout, Triple, stack_slices
 
 
 def _spread_slices(x: Tensor, stride: int) -> Tensor:
@@ -60,6 +60,6 @@ def conv_transpose3d(
         out = functional.conv_transpose2d(images, weight_2d, bias, stride[1:], padding[1:], output_padding[1:], groups)
         return out.unflatten(0, (len(volumes), planes)).transpose(1, 2)
 
-    safe_batch = max(1, (UNSAFE_LENGTH - 1) // planes)
+    safe_batch = max(1, (UNSAFE_CONV2D_SIZE - 1) // planes)
     out = convolve(x) if len(x) <= safe_batch else torch.cat([convolve(part) for part in x.split(safe_batch)])
     return out.contiguous()

@@ -1,8 +1,8 @@
 // The spatial half of a 3 × 3 × 3 convolution of an upsampled volume, whose channels were mixed before upsampling.
 // It needs voxels.metal.
 //
-// `mixed` has the shape (volumes, 27, depth, height, width): a coarse volume for each tap of each filter. The result is
-// the sum over the taps of that volume, upsampled by two and shifted by the tap, with zeros beyond its edges.
+// `coarse` has the shape (volumes, 27, depth, height, width): a coarse volume for each tap of each filter. The result
+// is the sum over the taps of that volume, upsampled by two and shifted by the tap, with zeros beyond its edges.
 //
 // Along an axis, the two outputs of coarse voxel i read the four fine positions 2 i - 1 to 2 i + 2, numbered 0 to 3.
 // Output o reads position o + tap.
@@ -27,13 +27,13 @@ inline Term term_at(uint number, uint i, uint length) {
   return {tap, min(max(i + which, 1u) - 1, length - 1), weights};
 }
 
-// Each thread writes the 8 outputs of one coarse voxel. It adds `base`, which has the result's shape, and its channel's
-// `shift`, if there are any, and applies a ReLU if asked to.
-kernel void upsampled_conv3d_forward(device const float* mixed, device const float* base, device const float* shift,
-                                     device float* out, constant long& count, constant long& channels,
-                                     constant long& depth, constant long& height, constant long& width,
-                                     constant long& has_base, constant long& has_shift, constant long& relu,
-                                     uint id [[thread_position_in_grid]]) {
+// Each thread writes the 8 outputs of one coarse voxel. It adds `skip_term`, which has the result's shape, and its
+// channel's `shift`, if there are any, and applies a ReLU if asked to.
+kernel void upsampled_conv3d_forward(device const float* coarse, device const float* skip_term,
+                                     device const float* shift, device float* out, constant long& count,
+                                     constant long& channels, constant long& depth, constant long& height,
+                                     constant long& width, constant long& has_skip_term, constant long& has_shift,
+                                     constant long& relu, uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
   const uint planes = uint(depth), rows = uint(height), columns = uint(width), size = planes * rows * columns;
   const Voxel at = voxel_at(id, planes, rows, columns);
@@ -49,7 +49,7 @@ kernel void upsampled_conv3d_forward(device const float* mixed, device const flo
       const Term y = term_at(j, at.y, rows);
       const uint row = (27 * at.volume + 9 * z.tap + 3 * y.tap) * size + (z.source * rows + y.source) * columns;
       float2 pair = float2(0.0f);
-      for (uint k = 0; k < 7; ++k) pair += across[k].weights * mixed[row + across[k].tap * size + across[k].source];
+      for (uint k = 0; k < 7; ++k) pair += across[k].weights * coarse[row + across[k].tap * size + across[k].source];
       upper += pair * y.weights.x;
       lower += pair * y.weights.y;
     }
@@ -61,7 +61,7 @@ kernel void upsampled_conv3d_forward(device const float* mixed, device const flo
   const uint corner = (((at.volume * planes + at.z) * 2 * rows + at.y) * 2 * columns + at.x) * 2;
   for (uint which = 0; which < 8; ++which) {
     const uint z = which / 4, y = which / 2 % 2, x = which % 2, place = corner + (2 * rows * z + y) * 2 * columns + x;
-    const float value = sums[z][y][x] + (has_base ? base[place] : 0.0f);
+    const float value = sums[z][y][x] + (has_skip_term ? skip_term[place] : 0.0f);
     out[place] = relu && value < 0.0f ? 0.0f : value;
   }
 }
@@ -76,7 +76,7 @@ inline float weight_through_tap(uint offset, uint tap, uint i, uint length) {
 }
 
 // Each thread gathers one coarse voxel's gradient for all 27 taps from 6 × 6 × 6 outputs, so no atomics are needed.
-kernel void upsampled_conv3d_backward(device const float* grad_out, device float* grad_mixed, constant long& count,
+kernel void upsampled_conv3d_backward(device const float* grad_out, device float* grad_coarse, constant long& count,
                                       constant long& depth, constant long& height, constant long& width,
                                       uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
@@ -106,6 +106,6 @@ kernel void upsampled_conv3d_backward(device const float* grad_out, device float
     }
   }
   for (uint tap = 0; tap < 27; ++tap) {
-    grad_mixed[(27 * at.volume + tap) * size + id % size] = sums[tap / 9][tap / 3 % 3][tap % 3];
+    grad_coarse[(27 * at.volume + tap) * size + id % size] = sums[tap / 9][tap / 3 % 3][tap % 3];
   }
 }

@@ -1,7 +1,7 @@
 // The transforms of Winograd's F(4, 3) convolution along three axes. It needs voxels.metal and winograd_lines.metal.
 //
 // The output is cut into tiles of 4 × 4 × 4 voxels, numbered through the whole batch. A tile's 6 × 6 × 6 inputs become
-// 216 values, one for each three of the points. A launch takes `count` tiles from `first_tile` on,
+// 216 values, one for each triple of the points. A launch takes `count` tiles from `first_tile` on,
 // and their values have the shape (216, channels, count).
 //
 // A threadgroup takes kTiles tiles of one channel, with six threads for each. Each thread first transforms one plane,
@@ -22,18 +22,18 @@ inline Line to_points(Line line, bool is_output) {
   return from_inputs(line);
 }
 
-// Transforms the tiles of the input, which start `pad_...` voxels before those of the output. With `of_outputs`, it
+// Transforms the tiles of the input, which start `pad_...` voxels before those of the output. With `is_gradient`, it
 // transforms the tiles of the output's gradient instead.
 kernel void winograd_to_points(device const float* volumes, device float* points, constant long& channels,
                                constant long& depth, constant long& height, constant long& width,
                                constant long& tiles_z, constant long& tiles_y, constant long& tiles_x,
                                constant long& first_tile, constant long& count, constant long& pad_z,
-                               constant long& pad_y, constant long& pad_x, constant long& of_outputs,
+                               constant long& pad_y, constant long& pad_x, constant long& is_gradient,
                                uint2 group [[threadgroup_position_in_grid]],
                                uint lane [[thread_index_in_threadgroup]]) {
   threadgroup float planes[216 * kTiles];
   const uint slot = lane % kTiles, part = lane / kTiles, channel = group.y, tile = group.x * kTiles + slot;
-  const bool is_output = of_outputs != 0, is_real = tile < uint(count);
+  const bool is_output = is_gradient != 0, is_real = tile < uint(count);
   const uint window = is_output ? 4 : 6;
   const Voxel at = voxel_at(uint(first_tile) + tile, uint(tiles_z), uint(tiles_y), uint(tiles_x));
   // A negative position wraps round to a large one.

@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.grad import conv3d_input, conv3d_weight
 
 from .._broadcast import slices
+from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..images import filter_transform
 from ..runtime import KernelGate, Library, with_commits
@@ -67,7 +68,8 @@ class _Tiles:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], relu: bool = False) -> Tensor:
-    filters, channels = weight.shape[:2]
+    filters, channels = len(weight), x.shape[1]
+    require_shapes("conv3d", weight=(weight, (filters, channels, 3, 3, 3)), bias=(bias, (filters,)))
     weight_points = (filter_transform(3, x.device) @ weight.reshape(-1, 27).T).view(_POINTS, filters, channels)
     tiles = _Tiles(x, filters, padding)
     out = x.new_empty(tiles.out_shape)
@@ -108,13 +110,13 @@ GATE = KernelGate("winograd", _probe, tolerance=1e-4, floor=30)
 class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:
-        ctx.save_for_backward(x, weight, bias)
+        save_for_kernels(ctx, x, weight, bias)
         ctx.padding = padding
         return _convolve(x, weight, bias, padding)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias = ctx.saved_tensors
+        x, weight, bias = saved_for_kernels(ctx)
         if needs_plain_backward(grad):
             plain = functools.partial(functional.conv3d, padding=ctx.padding)
             return *differentiable_gradients(plain, (x, weight, bias), grad), None

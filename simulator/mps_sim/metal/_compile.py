@@ -42,7 +42,7 @@ def _entry(kernel: Signature) -> str:
         pointer = f"({parameter.element}*)buffers_[{parameter.index}]"
         if not parameter.by_reference:
             return pointer
-        # A copy of a constant is checked once instead of at every use.
+        # A constant argument is copied, so that its bounds are checked once instead of at every use.
         return f"*{pointer}" if parameter.writable else f"{parameter.element}(*{pointer})"
 
     name, section = kernel.name, f"shared_{kernel.name}"

@@ -19,7 +19,7 @@ from .lint import MAX_BUFFERS
 
 _MAX_THREADGROUP_BYTES = 32_768
 _one_launch_at_a_time = threading.Lock()
-# Says for each launch whether it loses the writes of a threadgroup.
+# Fault injection for tests: this says for each launch whether the writes of one threadgroup are dropped.
 _losses: Iterator[bool] = itertools.repeat(False)
 
 

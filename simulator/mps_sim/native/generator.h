@@ -30,7 +30,7 @@ inline const at::Generator& default_generator() {
   return *generator;
 }
 
-// Lends the device's random stream to CPU kernels that know only the default CPU generator.
+// Swaps the device's random state into the default CPU generator, for kernels that can use no other.
 class BorrowedStream {
  public:
   BorrowedStream() { swap(); }

@@ -1,12 +1,11 @@
-"""Whole objects that users pickled, with mps-ports 0.1.0 or with this release.
+"""Whole objects that users pickled, with an earlier release or with this one.
 
-The files in ``released`` were written by mps-ports 0.1.0 on the CPU, around one tiny trained network. The
-``CAREamistMPS`` had trained and predicted with a loader worker, so its trainer holds every class of ours that could be
-pickled. ``results.npz`` has what they computed for the inputs below.
+The releases wrote their files on the CPU, around one tiny trained network. The ``CAREamistMPS`` had trained and
+predicted with a loader worker, so its trainer holds every class of ours that could be pickled. ``results.npz`` has what
+they computed for the inputs below.
 """
 
 import importlib.metadata
-import lzma
 import pickle
 from pathlib import Path
 
@@ -16,41 +15,42 @@ import torch
 from careamics import CAREamist
 
 import mps_ports
+import released
 from mps_ports.careamics import port
 from stacks import configuration, image, train
 
-RELEASED = Path(__file__).parent / "released"
 needs_the_same_careamics = pytest.mark.skipif(
     importlib.metadata.version("careamics") != "0.3.5", reason="the pickles hold objects of careamics 0.3.5"
 )
 
 
-def load_released(name):
-    return pickle.loads(lzma.decompress((RELEASED / f"{name}.pickle.xz").read_bytes()))
+def load_released(version, name):
+    return pickle.loads(released.read(version, f"careamics/{name}.pickle.xz"))
 
 
-def assert_released_result(actual, name):
-    with np.load(RELEASED / "results.npz") as results:
+def assert_released_result(actual, version, name):
+    with np.load(released.path(version, "careamics/results.npz")) as results:
         np.testing.assert_allclose(actual, results[name], rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
 @needs_the_same_careamics
 @pytest.mark.parametrize("name", ["unet", "module"])
 def test_a_released_model_gives_the_same_result(mps, our_ops, name):
-    model = port(load_released(name)).eval().to(mps)
+    model = port(load_released(1, name)).eval().to(mps)
     with torch.no_grad():
         result = model(torch.from_numpy(image(2, 4, 6) / 100)[None, None].to(mps))
-    assert_released_result(result.cpu(), "network")
+    assert_released_result(result.cpu(), 1, "network")
 
 
 @needs_the_same_careamics
-def test_a_released_careamist_gives_the_same_prediction(tmp_path, monkeypatch):
+@released.EACH_VERSION
+def test_a_released_careamist_gives_the_same_prediction(version, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Its work folder is the current one.
-    careamist = load_released("careamist")
+    careamist = load_released(version, "careamist")
     Path(careamist.trainer.logger.log_dir).mkdir(parents=True)
     assert len(careamist.trainer.datamodule.tiles.tile_specs) == 1
     (prediction,), _ = careamist.predict(image(3, 5, 6) / 20)
-    assert_released_result(prediction, "prediction")
+    assert_released_result(prediction, version, "prediction")
 
 
 def test_a_careamist_that_has_trained_and_predicted_can_be_pickled(make):

@@ -9,7 +9,7 @@ import torch
 from torch import ones as imported_before_the_patch
 
 import mps_ports
-from mps_ports._device import default_device
+from mps_ports._core.device import default_device
 
 
 def as_seen_by(module, expression):
@@ -58,7 +58,7 @@ def test_it_does_nothing_with_cuda_or_without_mps(monkeypatch, module, answer):
     zeros = torch.zeros
     with mps_ports.patch("cuda"):
         assert torch.zeros is zeros
-        assert "no effect" in importlib.import_module("mps_ports._status")._cuda_line()
+        assert "no effect" in importlib.import_module("mps_ports._core.status")._cuda_line()
 
 
 def test_a_program_may_assign_its_own_answer(monkeypatch):

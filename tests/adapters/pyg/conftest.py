@@ -1,7 +1,7 @@
 import pytest
 
 import mps_ports
-from mps_ports._fallback import FALLBACKS
+from mps_ports._core.fallback import FALLBACKS
 
 
 @pytest.fixture(scope="module")

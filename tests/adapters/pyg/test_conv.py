@@ -100,6 +100,7 @@ def test_counting_one_padding_row_would_fail_the_comparison(mps, monkeypatch):
         return edges._replace(num_listed=edges.num_listed + 1)
 
     monkeypatch.setattr(_conv, "pad_edges", miscounted)
+    monkeypatch.setattr(_conv, "check_parity", lambda *_: None)
     assert 1e-3 < worst_error(COVERED["the example's"](7), graph(), mps) < math.inf
 
 
@@ -112,6 +113,7 @@ def test_one_nan_in_one_gradient_would_fail_the_comparison(mps, monkeypatch):
         return linear_of_edges(linear, x, *arguments)
 
     monkeypatch.setattr(_conv, "_linear_of_edges", with_nan_gradient)
+    monkeypatch.setattr(_conv, "check_parity", lambda *_: None)
     assert worst_error(COVERED["the example's"](7), graph(), mps) == math.inf
 
 
@@ -122,10 +124,9 @@ def test_clouds_far_from_the_origin(mps):
 
 
 @pytest.mark.parametrize("reason", NOT_COVERED)
-def test_what_is_not_covered_is_still_right_and_warns_once(mps, reason, caplog, monkeypatch):
+def test_what_is_not_covered_is_still_right_and_warns_once(mps, reason, caplog):
     assert worst_error(NOT_COVERED[reason](7), graph(), mps) < FLOAT32_TOLERANCE
     assert [record.levelname for record in caplog.records if reason in record.getMessage()] == ["WARNING"]
-    monkeypatch.setenv("MPS_PORTS_KERNELS", "0")  # or status() would check every kernel of every port
     assert reason in mps_ports.status()["pyg fallback: PointNetConv"]
 
 
@@ -143,7 +144,7 @@ def test_each_other_fallback_gives_its_own_reason(mps, fallbacks):
     with torch.autocast(mps.type, torch.float16):
         PointNetConvMPS()(x, pos, edge_index)
     assert fallbacks["pyg", "PointNetConv"] == [
-        "a subclass changes its messages",
+        "OtherMessages.message has been replaced",
         "its messages flow from target to source",
         "it has message-passing hooks",
         "its positions or features are not matrices",

@@ -68,7 +68,7 @@ def test_what_is_not_covered_runs_pygs_code_and_says_why(mps, fallbacks):
 
     for conv in (DynamicEdgeConv(MLP([8, 4]), 5, aggr="mean"), Doubled(MLP([8, 4]), 5)):
         assert worst_error(conv, mps) < FLOAT32_TOLERANCE
-    assert fallbacks == {("pyg", "DynamicEdgeConv"): ["its aggregation is mean", "a subclass changes its messages"]}
+    assert fallbacks == {("pyg", "DynamicEdgeConv"): ["its aggregation is mean", "Doubled.message has been replaced"]}
     with pytest.raises(ValueError, match="nn takes 4 channels, but the two ends of an edge have 8"):
         results(DynamicEdgeConv(MLP([4, 4]), 5), mps, torch.float32)
 
@@ -86,7 +86,9 @@ def test_a_second_derivative(mps, widths):
     assert relative_error(second_derivative(mps, torch.float32), expected) < FLOAT32_TOLERANCE
 
 
-def test_one_linear_layer_does_no_work_for_each_edge_but_the_maximum(simulate):
+def test_one_linear_layer_does_no_work_for_each_edge_but_the_maximum(simulate, monkeypatch):
+    # The counter follows the modules with a global hook, for which PyG's own code would run.
+    monkeypatch.setattr("mps_ports._core.guard.has_global_hooks", lambda backward: False)
     conv, x = DynamicEdgeConv(MLP([8, 12]), 5).to("mps"), torch.randn(30, 4, device="mps")
     conv(x)  # the kernels' first-use checks
     with mps_sim.count() as counts, FlopCounterMode(display=False) as flops:

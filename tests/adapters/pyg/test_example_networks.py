@@ -1,4 +1,4 @@
-"""The networks of PyG's examples, taken from their own files, give the CPU's gradients on ``mps``."""
+"""Whole networks give the CPU's gradients on ``mps``: ours, and those in the files of PyG's examples."""
 
 import ast
 import copy
@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch_geometric.typing as pyg_flags
 from torch.overrides import TorchFunctionMode
 from torch_geometric import nn, transforms
 from torch_geometric.data import Batch, Data
+from torch_geometric.utils import normalized_cut
 
 import mps_sim
 from helpers import relative_error
@@ -29,13 +29,11 @@ class RandomNumbersOfTheCpu(TorchFunctionMode):
 
 
 @pytest.fixture
-def example(real_data):
+def example(pyg_examples):
     """Return a function that runs only the imports and definitions of an example, and so none of its downloads."""
-    if not hasattr(pyg_flags, "WITH_FPS"):
-        pytest.skip("these are the examples of PyG 2.8")
 
     def load(name):
-        tree = ast.parse((real_data / "pyg_examples" / f"{name}.py").read_text())
+        tree = ast.parse((pyg_examples / f"{name}.py").read_text())
         kinds = ast.Import | ast.ImportFrom | ast.ClassDef | ast.FunctionDef
         tree.body = [
             node for node in tree.body if isinstance(node, kinds) or isinstance(getattr(node, "value", None), ast.Dict)
@@ -104,6 +102,33 @@ def test_an_examples_network(example, simulate, monkeypatch, release, name):
     if "graclus" in name:
         monkeypatch.setattr(torch, "randperm", lambda count, device: torch.arange(count, device=device))
     assert_same_gradients(build(file), graphs(*size), call, simulate, release)
+
+
+class Coarsening(torch.nn.Module):
+    """A convolution on a graph in the plane, pooling over clusters of its nodes, and attention on what is left."""
+
+    def __init__(self, cluster):
+        super().__init__()
+        self.cluster = cluster
+        self.spline, self.attention = nn.SplineConv(1, 6, dim=2, kernel_size=3), nn.GATConv(6, 3, heads=2)
+
+    def forward(self, data):
+        data.x = self.spline(data.x, data.edge_index, data.edge_attr).tanh()
+        coarse = nn.max_pool(self.cluster(data), data)
+        return nn.global_mean_pool(self.attention(coarse.x, coarse.edge_index), coarse.batch)
+
+
+CLUSTERS = {
+    "graclus": lambda data: nn.graclus(data.edge_index, normalized_cut(data.edge_index, data.edge_attr.sum(1))),
+    "voxel_grid": lambda data: nn.voxel_grid(data.pos, 7, data.batch),
+}
+
+
+@pytest.mark.parametrize("release", ["2.7", "2.11"])
+@pytest.mark.parametrize("name", CLUSTERS)
+def test_a_network_that_coarsens_its_graph(simulate, monkeypatch, release, name):
+    monkeypatch.setattr(torch, "randperm", lambda count, device: torch.arange(count, device=device))
+    assert_same_gradients(Coarsening(CLUSTERS[name]), graphs(2, 40), lambda net, data: net(data), simulate, release)
 
 
 @pytest.mark.parametrize("release", ["2.7", "2.11"])

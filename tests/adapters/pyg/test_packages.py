@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import mps_ports
 import mps_sim
 from helpers import python_with_mps
-from mps_ports._extras import exists
+from mps_ports._core.extras import exists
 from mps_ports.pyg._packages import _changes
 
 IS_INSTALLED = exists("torch_scatter")

@@ -1,7 +1,6 @@
-"""What users saved with release b7c0d6d still loads, and gives the same results. See released/store.py."""
+"""What users saved with each release still loads, and gives the same results. See tests/released/store.py."""
 
 import io
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +9,10 @@ from packaging.version import Version
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import PointNetConv
 
+import released
 from helpers import relative_error
 from mps_ports.pyg import PointNetConvMPS
 from mps_recipes.pointnet.networks import Classifier, Level, Segmenter
-
-RELEASED = Path(__file__).parent / "released"
 
 pytestmark = pytest.mark.usefixtures("patched")
 needs_pyg_2_8 = pytest.mark.skipif(
@@ -22,13 +20,16 @@ needs_pyg_2_8 = pytest.mark.skipif(
 )
 
 
-def load(name, device="cpu"):
-    return torch.load(RELEASED / f"{name}.pt", map_location=device, weights_only=False)
+@pytest.fixture(params=[1, 2])
+def load(request):
+    """Return a function that loads a file of one version of the format."""
+    folder = released.path(request.param, "pyg")
+    return lambda name, device="cpu": torch.load(folder / f"{name}.pt", map_location=device, weights_only=False)
 
 
 @needs_pyg_2_8
 @pytest.mark.parametrize("name", ["conv", "patched_conv", "patched_edge_conv"])
-def test_a_whole_layer_gives_the_same_output_and_trains(device, name, fallbacks):
+def test_a_whole_layer_gives_the_same_output_and_trains(load, device, name, fallbacks):
     stored = load(name, device)
     layer, inputs = stored["object"], stored["inputs"]
     assert relative_error(layer(*inputs), stored["output"]) < 1e-6
@@ -38,7 +39,7 @@ def test_a_whole_layer_gives_the_same_output_and_trains(device, name, fallbacks)
 
 
 @needs_pyg_2_8
-def test_a_loaded_layer_keeps_its_class_and_can_be_saved_again():
+def test_a_loaded_layer_keeps_its_class_and_can_be_saved_again(load):
     assert type(load("patched_conv")["object"]) is PointNetConv
     stored, file = load("conv"), io.BytesIO()
     torch.save(stored["object"], file)
@@ -49,7 +50,7 @@ def test_a_loaded_layer_keeps_its_class_and_can_be_saved_again():
 
 
 @needs_pyg_2_8
-def test_a_loaded_layer_can_still_take_pygs_own_path(fallbacks):
+def test_a_loaded_layer_can_still_take_pygs_own_path(load, fallbacks):
     """That path runs code which PyG generates from the pickle's description of the class."""
     stored = load("conv")
     stored["object"].register_message_forward_hook(lambda *_: None)
@@ -58,7 +59,7 @@ def test_a_loaded_layer_can_still_take_pygs_own_path(fallbacks):
 
 
 @needs_pyg_2_8
-def test_a_whole_network_that_holds_the_convolution():
+def test_a_whole_network_that_holds_the_convolution(load):
     stored = load("network")
     torch.manual_seed(0)  # for the first point of fps
     level = stored["object"](*stored["inputs"])
@@ -68,14 +69,14 @@ def test_a_whole_network_that_holds_the_convolution():
 
 
 @pytest.mark.parametrize("name", ["function", "patched_function"])
-def test_an_object_that_holds_a_function(mps, name):
+def test_an_object_that_holds_a_function(load, mps, name):
     stored = load(name, mps)
     assert torch.equal(stored["object"](*stored["inputs"]), stored["output"])
 
 
 @pytest.mark.parametrize(("name", "network"), [("classifier", Classifier), ("segmenter", Segmenter)])
 def test_a_recipes_checkpoint(name, network):
-    stored = torch.load(RELEASED / f"{name}.pt")
+    stored = torch.load(released.path(1, f"pyg/{name}.pt"))
     model = network(len(stored["labels"])).eval()
     model.load_state_dict(stored["model"])
     torch.manual_seed(0)  # for the first point of fps

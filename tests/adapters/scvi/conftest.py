@@ -6,7 +6,7 @@ from anndata import AnnData
 from scipy import sparse
 
 # This also mends the import of cell2location in these tests.
-from mps_ports.scvi._training.fused_plan import FusedPlan
+from mps_ports.scvi._cell2location.training.step import Cell2locationStep
 
 
 @pytest.fixture(autouse=True)
@@ -58,11 +58,11 @@ def build(adata, signatures):
 @pytest.fixture
 def fused_steps(monkeypatch):
     """Return a list that collects the minibatch of every fused step."""
-    steps, real = [], FusedPlan.training_step
+    steps, real = [], Cell2locationStep.training_step
 
-    def training_step(plan, batch, index):
-        steps.extend([batch.minibatch] if plan._fit else [])
-        return real(plan, batch, index)
+    def training_step(step, batch, index):
+        steps.extend([batch.minibatch] if step._fit else [])
+        return real(step, batch, index)
 
-    monkeypatch.setattr(FusedPlan, "training_step", training_step)
+    monkeypatch.setattr(Cell2locationStep, "training_step", training_step)
     return steps

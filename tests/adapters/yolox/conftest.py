@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mps_ports
-from mps_ports._fallback import FALLBACKS
+from mps_ports._core.fallback import FALLBACKS
 
 
 @pytest.fixture(scope="session")

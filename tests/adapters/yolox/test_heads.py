@@ -14,7 +14,7 @@ import torch
 import mps_ports
 import mps_sim
 from helpers import relative_error
-from mps_ports._changes import Replace
+from mps_ports._core.changes import replace
 from mps_ports.yolox import port, postprocess
 
 PEEKINGDUCK = "peekingduck.pipeline.nodes.model.yoloxv1.yolox_files.model"
@@ -125,15 +125,13 @@ def test_patch_leaves_other_models_alone():
 
 
 def test_a_patch_that_fails_midway_leaves_nothing_behind(head_class, monkeypatch):
-    before, apply = dict(vars(head_class)), Replace.apply
+    before = dict(vars(head_class))
 
-    def fail_at_the_loss(change):
-        if (change.owner, change.attribute) == (head_class, "get_losses"):
-            raise TypeError("This class cannot be changed.")
-        apply(change)
+    def fail_at_the_loss(owner, name, method):
+        return replace(int, "real", 0) if (owner, name) == (head_class, "get_losses") else replace(owner, name, method)
 
-    monkeypatch.setattr(Replace, "apply", fail_at_the_loss)
-    with pytest.raises(TypeError, match="cannot be changed"):
+    monkeypatch.setattr("mps_ports.yolox._patches.replace", fail_at_the_loss)
+    with pytest.raises(TypeError, match="immutable"):
         mps_ports.patch("yolox")
     assert dict(vars(head_class)) == before
     assert not torch.nn.modules.module._global_module_registration_hooks
@@ -168,8 +166,10 @@ def test_a_copy_that_changed_the_loss_keeps_its_own(head_class, features, mps, s
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
     torch.testing.assert_close(head.reg_preds[0].weight.grad.cpu(), stock.reg_preds[0].weight.grad)
     port(copy.deepcopy(stock))(features, labels)
-    assert caplog.text.count("gives other results than YOLOX's") == 1
-    assert fallbacks == {("yolox", f"The loss of {head_class.__name__}"): ["it gives other results than YOLOX's"]}
+    assert caplog.text.count("gives other results than upstream's code") == 1
+    assert fallbacks == {
+        ("yolox", f"The loss of {head_class.__name__}"): ["it gives other results than upstream's code"]
+    }
 
 
 def test_a_loss_that_cannot_be_compared_is_kept(head_class, features, fallbacks):

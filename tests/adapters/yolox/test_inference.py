@@ -185,6 +185,20 @@ def test_threads_share_a_replayed_model(model, images, mps):
         assert all(map(torch.equal, pool.map(torch.no_grad()(model.forward), batches), expected))
 
 
+def test_class_layers_that_are_cut_through_data(model, stock, images, mps, fallbacks):
+    for layer in (*model.head.cls_preds, *stock.head.cls_preds):
+        layer.weight.data, layer.bias.data = layer.weight[:2], layer.bias[:2]
+    assert relative_error(model(images.to(mps)), stock(images)) < TOLERANCE
+    assert not fallbacks
+
+
+def test_a_bias_that_is_added_after_the_first_call(model, stock, images, fallbacks):
+    for conv in (first_conv(model).conv, first_conv(stock).conv):
+        conv.bias = nn.Parameter(conv.weight.new_ones(len(conv.weight)))
+    assert error(model, stock, images) < TOLERANCE
+    assert "follows a bias" in fallbacks["yolox", "Inference with YoloxModule"][0]
+
+
 def test_upstreams_own_folding(model, stock, images, fallbacks):
     assert error(fuse_model(model), stock, images) < TOLERANCE
     assert not fallbacks
@@ -233,7 +247,7 @@ def test_hooks_see_what_they_see_upstream(model, stock, images, mps, fallbacks, 
     assert not fallbacks
     handles = [getattr(first_conv(each).bn, kind)(halve) for each in (model, stock)]
     assert error(model, stock, images) < TOLERANCE
-    assert fallbacks.pop(("yolox", "Inference with YoloxModule")) == ["one of its layers has a forward hook"]
+    assert fallbacks.pop(("yolox", "Inference with YoloxModule")) == ["its BatchNorm2d has hooks"]
     for handle in handles:
         handle.remove()
     assert error(model, stock, images) < TOLERANCE
@@ -279,7 +293,7 @@ def bottleneck_of(cls):
         (bottleneck_of(AddsInPlace), "changes a tensor in place"),
         (bottleneck_of(KeepsItsResult), "keeps a tensor"),
         (bottleneck_of(LooksAtValues), "could not be recorded"),
-        (lambda model: setattr(model.head, "__class__", HalfPixelHead), "decodes boxes in its own way"),
+        (lambda model: setattr(model.head, "__class__", HalfPixelHead), "other results than upstream's code"),
         (lambda model: setattr(first_conv(model), "act", nn.GELU()), "calls gelu"),
         (lambda model: setattr(first_conv(model), "act", nn.LeakyReLU(0.2)), "uses a LeakyReLU"),
         (lambda model: setattr(model.backbone.upsample, "mode", "bilinear"), "uses a Upsample"),
@@ -339,7 +353,8 @@ def test_batch_norm_in_float32_beside_half_precision(model, stock, images, mps, 
             if isinstance(conv, nn.Conv2d):
                 conv.half()
     assert torch.equal(model(images.half().to(mps)).cpu(), stock(images.half()))
-    assert fallbacks["yolox", "Inference with YoloxModule"] == ["its tensors are not all of one type"]
+    [reason] = fallbacks["yolox", "Inference with YoloxModule"]
+    assert "its tensors differ in type" in reason
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

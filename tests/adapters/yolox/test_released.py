@@ -1,15 +1,12 @@
-"""What users saved with release 0.1.0 (commit b7c0d6d) still opens.
+"""What users saved with each release still opens.
 
-That release wrote the files in ``released/``. Their model has a width of 1/64, and its weights were rounded to a few
-values so that the files compress well.
+The stored model has a width of 1/64, and its weights were rounded to a few values so that the files compress well.
 
-- ``objects.pickle.xz`` has a ``Detector``, its ported model, and its ``Detections`` for ``RGB`` with ``OPTIONS``.
+- ``objects.pickle.xz`` has a ``Detector``, its ported model, and its ``Detections`` for ``released.RGB``.
 - ``latest_ckpt.pth.xz`` is the checkpoint of ``yolox-train`` after the first of two epochs.
 """
 
-import lzma
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,26 +14,21 @@ import torch
 
 pytest.importorskip("yolox.config")
 
+import released
 from mps_ports.yolox import Detections, Detector, port
 from mps_recipes._run import Run
 from mps_recipes.yolox_train import shapes, tutorial
-
-RGB = (np.arange(50 * 80 * 3).reshape(50, 80, 3) * 7 % 256).astype(np.uint8)
-OPTIONS = {"confidence": 0.0, "nms": 0.0, "class_agnostic": True}
+from released import RGB, YOLOX_OPTIONS
 
 
-def released(name):
-    return lzma.decompress((Path(__file__).parent / "released" / f"{name}.xz").read_bytes())
-
-
-@pytest.fixture
-def objects():
-    return pickle.loads(released("objects.pickle"))
+@pytest.fixture(params=[1, 2])
+def objects(request):
+    return pickle.loads(released.read(request.param, "yolox/objects.pickle.xz"))
 
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    (tmp_path / tutorial.LATEST).write_bytes(released(tutorial.LATEST))
+    (tmp_path / tutorial.LATEST).write_bytes(released.read(1, "yolox/latest_ckpt.pth.xz"))
     return tmp_path / tutorial.LATEST
 
 
@@ -44,7 +36,7 @@ def test_a_detector_gives_the_detections_that_were_saved_with_it(objects, device
     detector, saved = objects["detector"], objects["detections"]
     assert (type(detector), type(saved)) == (Detector, Detections)
     detector.model.to(device)
-    found = detector(RGB, **OPTIONS)
+    found = detector(RGB, **YOLOX_OPTIONS)
     assert len(saved) > 10
     assert (saved[:2].names, len(saved.crops(RGB))) == (saved.names[:2], len(saved))
     assert (found.names, found.labels.tolist()) == (saved.names, saved.labels.tolist())

@@ -29,12 +29,12 @@ def test_quick_recovers_the_true_abundances(recipe, mps, capsys):
     out = Path("results/lymph-node-quick").resolve()
     printed = capsys.readouterr()
     *lines, last = filter(None, printed.out.splitlines())
-    assert (sum(line.startswith("== ") for line in lines), len(lines)) == (7, 12)
+    assert (sum(line.startswith("== ") for line in lines), len(lines)) == (7, 13)
     assert str(out) in last
     assert printed.err == ""
     assert {path.stem for path in out.glob("*.png")} == PLOTS | {"true_abundance"}
     metrics = json.loads((out / "metrics.json").read_text())
-    assert metrics["device"] == mps.type
+    assert (metrics["device"], metrics["settings"]["fast"]) == (mps.type, False)
     assert {"torch", "cell2location", "scvi-tools"} <= metrics["versions"].keys()
 
     spatial = anndata.read_h5ad(out / "spatial.h5ad")
@@ -247,13 +247,19 @@ def test_two_hd_slides_and_signatures_give_tables_maps_and_the_last_steps(recipe
     reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().T.to_csv("means.csv", sep=";")
     files = ("--spatial", "a/node", "--spatial", "b/node", "--signatures", "means.csv", "--out", "out")
     last_steps = ("--regions", 3, "--colocation", 2, "--expression", "all")
-    assert recipe("cell2location", *files, *last_steps, "--fast", "--epochs", 120, "--device", "cpu") is None
+    assert recipe("cell2location", *files, *last_steps, "--epochs", 120, "--device", "cpu") is None
     printed = capsys.readouterr().out
     assert "expects 3.2 cells a location, because its bins are 16 µm" in printed
     assert "Left out: 2 of 648 locations" in printed
 
     abundance, proportions = (pd.read_csv(f"out/{name}.csv", index_col=0) for name in ("abundance", "proportions"))
-    assert list(abundance) == ["slide", "barcode", "x", "y", *sorted(tissue.CELL_TYPES)]
+    assert list(abundance) == ["slide", "barcode", "x", "y", "summary", *sorted(tissue.CELL_TYPES)]
+    assert {*abundance["summary"], *proportions["summary"]} == {"5% quantile"}
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert metrics["settings"]["fast"]
+    total = abundance[abundance["slide"] == "node"][tissue.CELL_TYPES].sum(axis=1).mean()
+    assert metrics["total_abundance"]["node"]["q05"] == pytest.approx(total, rel=1e-3)
+    assert "node: at a location, the prior is 3.2 cells, the fitted means sum to" in printed
     np.testing.assert_allclose(proportions[tissue.CELL_TYPES].sum(axis=1), 1, atol=1e-4)
     truth = spatial.obsm[tissue.TRUTH].drop(index="5").reset_index(drop=True)
     for name, order in (("node", 1), ("node (2)", -1)):
@@ -268,18 +274,12 @@ def test_two_hd_slides_and_signatures_give_tables_maps_and_the_last_steps(recipe
     assert 0.9 < sum(parts).sum() / anndata.read_h5ad("out/spatial.h5ad").X.sum() < 1
 
 
-@pytest.mark.slow
-def test_a_checkpoint_that_has_the_empty_locations_too_is_resumed(recipe):
-    """That is how release 0.1.0 wrote them, with no settings beside them."""
-    spatial, reference = tissue.generate()
-    spatial.X = spatial.X.multiply(np.arange(spatial.n_obs)[:, None] != 5).tocsr()
-    spatial.write_h5ad("spatial.h5ad")
-    reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().T.to_csv("means.csv")
-    command = ("lymph-node", "--spatial", "spatial.h5ad", "--signatures", "means.csv", "--device", "cpu")
-    assert recipe(*command, "--checkpoint", "saved", "--min-counts", 0, "--epochs", 1, "--out", "first") is None
-    assert recipe(*command, "--checkpoint", "saved", "--epochs", 2, "--out", "second") is None
-    metrics = json.loads(Path("second/metrics.json").read_text())
-    assert (metrics["locations"], metrics["epochs_trained"]) == (324, 2)
+@pytest.mark.parametrize("name", ["cell2location", "lymph-node"])
+def test_the_command_refuses_to_guess_among_counts_under_either_name(recipe, name):
+    _, reference = tissue.generate()
+    reference.layers["twice"] = 2 * reference.X
+    reference.write_h5ad("cells.h5ad")
+    assert "Choose one with --reference-counts" in recipe(name, "--spatial", "cells.h5ad", "--reference", "cells.h5ad")
 
 
 def test_a_column_of_nuclei_is_each_locations_prior(recipe):
@@ -288,9 +288,40 @@ def test_a_column_of_nuclei_is_each_locations_prior(recipe):
     spatial.write_h5ad("spatial.h5ad")
     reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().T.to_csv("means.csv")
     files = ("--spatial", "spatial.h5ad", "--signatures", "means.csv", "--out", "out", "--device", "cpu")
-    assert recipe("cell2location", *files, "--nuclei-key", "nuclei", "--epochs", 1) is None
+    assert recipe("cell2location", *files, "--nuclei-key", "nuclei", "--no-fast", "--epochs", 1) is None
     cells = anndata.read_h5ad("out/spatial.h5ad").uns["mod"]["post_sample_means"]["n_s_cells_per_location"].ravel()
     np.testing.assert_allclose(cells, np.maximum(spatial.obs["nuclei"], 0.1), rtol=0.03)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_run_resumes_with_the_fit_that_it_began_with(recipe, monkeypatch, fast):
+    """Each begins with the fit that is not its command's default, and stops first before the mapping, then after."""
+    name, flag = ("lymph-node", "--fast") if fast else ("cell2location", "--no-fast")
+    spatial, reference = tissue.generate()
+    spatial[:12].write_h5ad("spatial.h5ad")
+    reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().T.to_csv("means.csv")
+    command = (
+        name,
+        "--spatial",
+        "spatial.h5ad",
+        "--signatures",
+        "means.csv",
+        "--device",
+        "cpu",
+        "--checkpoint",
+        "saved",
+    )
+
+    def stop(*_):
+        raise ValueError("stopped")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tutorial, "select_genes", stop)
+        assert "stopped" in recipe(*command, flag, "--out", "out")
+    monkeypatch.setattr(training, "export", stop)
+    for options in (("--out", "out", "--resume", "--epochs", 1), ("--out", "other", "--epochs", 2)):
+        assert "stopped" in recipe(*command, *options)
+        assert results.mapping_checkpoint(Path("saved")).is_fast == fast
 
 
 def test_h5ad_columns_never_merge(tmp_path):

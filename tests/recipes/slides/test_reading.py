@@ -318,11 +318,13 @@ def test_slides_that_lie_on_top_of_each_other_are_not_mapped_as_one(spatial, cap
     assert "No column tells them apart" in capsys.readouterr().out
 
 
-def test_a_depth_that_does_not_suit_the_default_prior_gets_a_warning(spatial, capsys):
+def test_a_depth_that_does_not_suit_the_default_prior_is_refused(spatial):
     spatial.X = (spatial.X > 20).astype("float32")
     spatial.write_h5ad("slide.h5ad")
-    load("slide.h5ad")
-    assert "does not look like 30 cells. Set --cells-per-location" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"not look like the default of 30 cells\. Set --cells-per-location"):
+        load("slide.h5ad")
+    assert_same(load("slide.h5ad", cells_per_location=2), spatial, cells=2)
+    assert_same(load("slide.h5ad", is_resumed=True), spatial)
 
 
 def test_a_matrix_that_is_cut_short_or_has_another_slides_positions(spatial):

@@ -20,11 +20,14 @@ def test_long_names_of_cell_types_are_drawn_whole_and_apart():
         " ".join(["macrophage"] * 20),
     ]
     tall_slide = np.stack(np.divmod(np.arange(40), 10), 1)
-    plots.SlideMap("node", tall_slide, {}).panels(pd.DataFrame(1.0, range(40), names))
+    plots.SlideMap("node", tall_slide, {}).panels(pd.DataFrame(1.0, range(40), names), ["Cells (mean)"] * 4, "A note")
     figure = plt.gcf()
     figure.draw_without_rendering()
     titles = [axis.title for axis in figure.axes]
-    boxes = [text.get_window_extent() for text in (*titles, *figure.texts)]
+    units = [axis.child_axes[0].yaxis.label for axis in figure.axes]
+    boxes = [text.get_window_extent() for text in (*titles, *units, *figure.texts)]
+    assert [unit.get_text() for unit in units] == ["Cells (mean)"] * 4
+    assert max(box.x1 for box in boxes) < figure.bbox.x1
     plt.close(figure)
     assert ["".join(title.get_text().split()) for title in titles] == [name.replace(" ", "") for name in names]
     assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
@@ -39,5 +42,7 @@ def test_regions_are_shared_by_slides_whose_locations_differ_in_size(tmp_path):
     spatial = anndata.AnnData(obs=pd.DataFrame(obs, abundance.index), obsm={"spatial": np.full((20, 2), np.nan)})
     slides = dict.fromkeys(["spots", "bins"], locations.Slide({}, None, False))
     run = Run("cell2location", quick=True, device="cpu", out=tmp_path, seed=0)
-    Report(run, spatial, "sample", slides).regions(abundance, 2)
+    Report(run, spatial, "sample", slides, "means").regions(abundance, 2)
     assert pd.read_csv(tmp_path / "regions.csv")["region"].tolist() == (1 + is_follicle).tolist()
+    for name in ("regions", "region_cell_types"):
+        assert set(pd.read_csv(tmp_path / f"{name}.csv")["summary"]) == {"mean"}

@@ -38,41 +38,39 @@ def worst_gene(actual, expected):
     return torch.cat([actual[site] - expected[site] for site in sites]).abs().max()
 
 
-def mean_over_the_lottery(problem, monkeypatch, tickets):
-    """Every gene's lot is uniform when the ticket is, so evenly spaced tickets stand for the expectation."""
+def mean_over_seeds(problem, monkeypatch, seeds):
+    """Every gene's number is uniform when the seed is, so evenly spaced seeds stand for the expectation."""
     fit, minibatch = problem.start(svi.SparseCounts)
-    monkeypatch.setattr(sparse_series.Chunk, "ticket", lambda _, step: step * 2**32 // tickets)
+    monkeypatch.setattr(sparse_series.Chunk, "seed", lambda _, step: step * 2**32 // seeds)
     total = 0
-    for fit.state.steps in range(tickets):
+    for fit.state.steps in range(seeds):
         fit.compute_gradient(minibatch)
         total += torch.cat([fit.gradient.of_logs, fit.gradient.elbo])
-    mean = total / tickets
+    mean = total / seeds
     return problem.build(CPU, torch.float64).split(mean[:-1]) | {"elbo": mean[-1:]}
 
 
 @pytest.mark.parametrize("options", HARD_SLIDES.values(), ids=HARD_SLIDES)
-def test_the_mean_over_the_lottery_is_the_exact_gradient(options, monkeypatch):
+def test_the_mean_over_seeds_is_the_exact_gradient(options, monkeypatch):
     problem = slide(batches=1, **options)
     expected = problem.gradient(svi.DenseCounts)
-    # Of this many tickets, the number that a gene wins is off by less than one.
-    tickets, (chunk,) = 128, sparse_series.chunks(np.zeros(150), 128)
-    mean = mean_over_the_lottery(problem, monkeypatch, tickets)
-    assert worst_gene(mean, expected) < chunk.largest_error / tickets
+    # Of this many seeds, the number for which a gene is exact is off by less than one.
+    seeds, (chunk,) = 128, sparse_series.chunks(np.zeros(150), 128)
+    mean = mean_over_seeds(problem, monkeypatch, seeds)
+    assert worst_gene(mean, expected) < chunk.largest_error / seeds
     assert worst_error(mean, {name: expected[name] for name in ("w_sf", "detection_y_s", "elbo")}) < 1e-4
 
-    # A lottery whose winners are not weighted by their chance is biased.
+    # Without the weights of 1 over the probability, the estimate is biased.
     weights = sparse_plain.exact_weights
     monkeypatch.setattr(sparse_plain, "exact_weights", lambda *arguments: weights(*arguments).clamp(max=1))
-    assert (
-        worst_gene(mean_over_the_lottery(problem, monkeypatch, tickets), expected) > 5 * chunk.largest_error / tickets
-    )
+    assert worst_gene(mean_over_seeds(problem, monkeypatch, seeds), expected) > 5 * chunk.largest_error / seeds
 
 
-def test_the_tickets_make_each_lot_uniform():
+def test_the_seeds_give_uniform_numbers():
     chunks = list(sparse_series.chunks(np.array([0, 1]), 128))
-    lots = np.array([[sparse_series.lots(chunk.ticket(step), 3) for chunk in chunks] for step in range(2000)])
-    assert np.abs(np.sort(lots, 0) - np.linspace(0, 1, 2000)[:, None, None]).max() < 0.04
-    assert abs(np.corrcoef(lots[:, 0, 0], lots[:, 1, 0])[0, 1]) < 0.1
+    uniforms = np.array([[sparse_series.uniforms(chunk.seed(step), 3) for chunk in chunks] for step in range(2000)])
+    assert np.abs(np.sort(uniforms, 0) - np.linspace(0, 1, 2000)[:, None, None]).max() < 0.04
+    assert abs(np.corrcoef(uniforms[:, 0, 0], uniforms[:, 1, 0])[0, 1]) < 0.1
 
 
 @given(
@@ -100,7 +98,7 @@ def test_no_gene_is_off_by_more_than_the_largest_error(dispersion, gene_spread, 
     options=st.sampled_from(list(HARD_SLIDES.values())),
     every=st.sampled_from([1, 2, 11]),
 )
-def test_the_kernels_draw_the_plain_versions_lottery(mps, monkeypatch, spots, genes, batches, options, every):
+def test_the_kernels_choose_the_plain_versions_exact_genes(mps, monkeypatch, spots, genes, batches, options, every):
     """Small limits cut these slides into several chunks, launches and blocks."""
     monkeypatch.setattr(sparse_series, "CHUNK_SPOTS", 256)
     monkeypatch.setattr(sparse_counts, "BLOCK_ROWS", 100)

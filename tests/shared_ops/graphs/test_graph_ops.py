@@ -68,7 +68,7 @@ def by_scipy(pseudo, size, is_open, degree):
     return weights @ np.eye(size)[np.arange(spans + degree) % size]
 
 
-@pytest.mark.parametrize(("degree", "is_open"), itertools.product([1, 2, 3], [0, 1]))
+@pytest.mark.parametrize(("degree", "is_open"), list(itertools.product([1, 2, 3], [0, 1])))
 def test_the_spline_convolution_is_a_blend_of_matrices(mps, monkeypatch, degree, is_open):
     monkeypatch.setattr(splines, "_PRODUCTS_AT_A_TIME", 300)
     pseudo, x, weight = torch.rand(12, 2), torch.randn(12, 3), torch.randn(20, 3, 2)

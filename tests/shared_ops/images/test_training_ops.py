@@ -216,5 +216,5 @@ def test_the_autotuner_finds_both_implementations_right_and_leaves_the_layer_alo
     x = torch.randn(2, 3, 9, 10)
     assert max(norm_error(x, norm(3), mps), block_error(x, depthwise(3, 2), mps)) < TOLERANCE
     for name in ("batch_norm_activation", "conv_block"):
-        description = registry.autotuners()[name].describe(x.to(mps).device)
+        description = registry.autotuners()[name].describe()
         assert "ms, kernel" in description, description

@@ -10,8 +10,8 @@ from mps_ops.points import edge_terms, pad_edges, padded_length
 # The largest error in these tests is 3e-7.
 TOLERANCE = 2e-6
 SOURCES, TARGETS, EDGES = 11, 7, 1500
-NAMES = ("by_source", "by_target", "offsets", "weight", "bias")
-TERMS = [NAMES, NAMES[:2], NAMES[2:], ("by_source", "offsets", "weight")]
+NAMES = ("source_terms", "target_terms", "offsets", "weight", "bias")
+TERMS = [NAMES, NAMES[:2], NAMES[2:], ("source_terms", "offsets", "weight")]
 
 
 def example(names, columns, dims, is_sorted=False):

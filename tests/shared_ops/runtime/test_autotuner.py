@@ -7,7 +7,7 @@ from torch.utils import checkpoint
 
 import mps_ports
 from mps_ops import max_pool3d, upsample_trilinear3d
-from mps_ops.runtime import Autotuner, KernelGate, autotuner, choices, registry
+from mps_ops.runtime import Autotuner, KernelGate, autotuner, choices
 from mps_ops.volumes import batch_norm3d as _batch_norm3d
 from mps_ops.volumes import conv3d as _conv3d
 
@@ -31,7 +31,6 @@ def clock(monkeypatch):
 @pytest.fixture
 def toy(clock, monkeypatch):
     """Make an autotuner whose trusted implementation, "old", takes 2 ms. Give each other one as (seconds, function)."""
-    monkeypatch.setattr(registry, "OP_FOLDERS", ())
     monkeypatch.setattr(Autotuner, "instances", {})
     monkeypatch.setattr(KernelGate, "instances", {})
 
@@ -70,7 +69,7 @@ def x(mps):
 )
 def test_another_implementation_must_be_right_and_faster(toy, x, seconds, function, winner, words):
     tuner = toy(new=(seconds, function))
-    assert "not timed" in mps_ports.status()["toy choice"]
+    assert "toy choice" not in mps_ports.status()
     assert tuner.pick(x) == winner
     assert words in mps_ports.status()["toy choice"]
 
@@ -108,13 +107,13 @@ def test_any_number_of_implementations(toy, x):
     assert toy().pick(x) == "old"
     tuner = toy(wrong=(0.0001, torch.neg), fast=(0.001, double), broken=(0.0001, fail), fastest=(0.0005, double))
     assert tuner.pick(x) == "fastest"
-    assert "fastest 0.50 ms, wrong disagrees with old (by 1.5), broken failed" in tuner.describe(x.device)
+    assert "fastest 0.50 ms, wrong disagrees with old (by 1.5), broken failed" in tuner.describe()
 
 
 def test_an_implementation_can_stay_out_of_a_trial(toy, x):
     tuner = toy(unsuited=(0.0001, fail), new=(0.001, double))
     assert tuner.pick(x, without=("unsuited",)) == "new"
-    assert "unsuited" not in tuner.describe(x.device)
+    assert "unsuited" not in tuner.describe()
 
 
 def test_it_times_once_on_a_small_input(mps, toy, clock, monkeypatch):
@@ -165,7 +164,7 @@ def test_a_later_process_runs_no_trial(toy, x, clock, cache):
     later = toy(new=(0.003, double))
     assert later.pick(x) == "new"
     assert not clock.shapes
-    assert f"(old 2.00 ms, new 1.00 ms, 1 read from {cache})" in later.describe(x.device)
+    assert f"(old 2.00 ms, new 1.00 ms, 1 read from {cache})" in later.describe()
     assert [path.suffix for path in cache.iterdir()] == [".json"]
     assert later.pick(x.detach()) == later.pick(x.half()) == later.pick(x, variant=8) == "old"
 

@@ -93,7 +93,7 @@ def test_the_user_can_turn_all_kernels_off(simulate, mps, monkeypatch):
     with mps_sim.count() as counts:
         assert not any(gate.is_open(mps) for gate in registry.gates().values())
         assert relative_error(evaluate(mps), evaluate("cpu")) < 1e-6
-        assert "MPS_PORTS_KERNELS=0" in mps_ports.status()["fps"]
+        assert "MPS_PORTS_KERNELS=0" in mps_ports.status()["kernels"]
     assert not counts["kernel"]
     monkeypatch.setenv("MPS_PORTS_KERNELS", "off")
     with pytest.raises(ValueError, match="MPS_PORTS_KERNELS must be 0 or 1, not 'off'"):

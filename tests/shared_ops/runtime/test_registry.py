@@ -1,36 +1,34 @@
-import importlib
-import pkgutil
+import shutil
 
-import pytest
 import torch
 
 import mps_ops
 import mps_ports
 from helpers import python
-from mps_ops.runtime import Autotuner, KernelGate, registry
-from mps_ports._doctor import device as doctor
+from mps_ops.runtime import KernelGate, registry
+from mps_ports._cli.doctor import device as doctor
 
 
-@pytest.mark.parametrize(("cls", "table"), [(KernelGate, "GATES"), (Autotuner, "AUTOTUNERS")])
-def test_each_folder_lists_all_of_its_own(cls, table):
-    names = [found.name for found in pkgutil.walk_packages(mps_ops.__path__, "mps_ops.")]
-    modules = list(map(importlib.import_module, names))
-    defined = {value.name for module in modules for value in vars(module).values() if isinstance(value, cls)}
-    folders = [importlib.import_module(f"mps_ops.{folder}") for folder in registry.OP_FOLDERS]
-    assert defined <= {value.name for folder in folders for value in getattr(folder, table, ())}
-    assert defined
+def test_a_new_folder_of_ops_is_found_with_no_list(tmp_path):
+    shutil.copytree(mps_ops.__path__[0], tmp_path / "mps_ops")
+    (folder := tmp_path / "mps_ops" / "new").mkdir()
+    (folder / "__init__.py").touch()
+    (folder / "op.py").write_text("from ..runtime import *\nKernelGate('new', None)\nAutotuner('new', {}, 0)")
+    code = "from mps_ops.runtime import registry; print('new' in registry.gates(), 'new' in registry.autotuners())"
+    result = python("-c", code, cwd=tmp_path)
+    assert result.stdout.split() == ["True", "True"], result.stderr
 
 
-def test_a_users_gate_shows_in_status_and_the_doctor(mps, monkeypatch):
-    monkeypatch.setattr(registry, "OP_FOLDERS", ())
-    monkeypatch.setattr(KernelGate, "instances", {})
+def test_a_users_gate_shows_in_the_doctor_and_then_in_status(mps, monkeypatch):
+    monkeypatch.setattr(KernelGate, "instances", registry.gates())
     KernelGate("mine", lambda device, kernel: [torch.full((1,), 2.0 + kernel, device=device)])
-    assert mps_ports.status()["mine"].endswith("the kernel disagrees with the plain version (3 for 2)")
+    assert "mine" not in mps_ports.status()
     assert [check.run().level for check in doctor.checks() if check.name == "mine"] == ["problem"]
+    assert mps_ports.status()["mine"].endswith("the kernel disagrees with the plain version (3 for 2)")
 
 
 def test_the_base_install_has_no_numpy_and_lists_the_other_folders():
-    code = "from mps_ops.runtime import registry; print(registry.unavailable_folders(), 'fps' in registry.gates())"
+    code = "from mps_ops.runtime import registry; print(registry.import_ops()['mps_ops.svi'], *registry.gates())"
     result = python("-c", f"import sys; sys.modules['numpy'] = None; {code}")
-    missing = {f"mps_ops.{folder}": "numpy" for folder in ("svi", "cell2location", "vae")}
-    assert result.stdout.strip() == f"{missing} True", result.stderr
+    assert result.stdout.startswith("numpy "), result.stderr
+    assert {"fps", "nms", "conv2d", "conv3d", "softplus"} <= set(result.stdout.split())

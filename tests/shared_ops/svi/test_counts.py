@@ -53,7 +53,7 @@ def test_rows_come_back_in_any_order(mps, monkeypatch, storage, matrix, form, on
 def test_a_tally_counts_each_pair_of_a_gene_and_a_count(monkeypatch, matrix):
     monkeypatch.setattr(tally_module, "_NONZEROS_AT_A_TIME", 50)
     rows = np.arange(len(matrix))[::-2]
-    found = tally_module.tally(store(svi.StreamedCounts, matrix, None, CPU), rows)
+    found = tally_module.tally(store(svi.StreamedCounts, matrix, np.zeros(len(matrix), int), CPU), rows)
     chosen = matrix[rows]
     expected = collections.Counter(zip(chosen.nonzero()[1], chosen[chosen > 0], strict=True))
     assert list(zip(*found, strict=True)) == [(*pair, times) for pair, times in sorted(expected.items())]

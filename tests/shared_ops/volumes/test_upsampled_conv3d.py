@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import relative_error, with_gradients
-from mps_ops.volumes import is_faster_mixed, mixed_first, upsampled_conv3d
+from mps_ops.volumes import conv_before_upsample, prefers_conv_before_upsample, upsampled_conv3d
 
 # The largest error in these tests is 3e-7.
 TOLERANCE = 2e-6
@@ -30,7 +30,9 @@ def reference(x, weight, bias, skip=None, relu=False):
 
 def ours(x, weight, bias, skip=None, relu=False):
     # Transposing twice gives the same values in another layout.
-    return mixed_first(x.mT.contiguous().mT, None if skip is None else skip.mT.contiguous().mT, weight, bias, relu)
+    return conv_before_upsample(
+        x.mT.contiguous().mT, None if skip is None else skip.mT.contiguous().mT, weight, bias, relu
+    )
 
 
 def example(sides, channels=3, skip_channels=2, filters=2):
@@ -71,16 +73,20 @@ def test_the_mixing_takes_an_eighth_of_the_products(mps):
 
 def test_what_it_does_not_cover(mps, monkeypatch):
     x, weight, bias, _ = (tensor.to(mps) for tensor in example((2, 2, 2)))
-    assert is_faster_mixed(x, weight, bias)
-    assert not any(is_faster_mixed(other, weight, bias) for other in (x.cpu(), x[:0], x[:, :0], x[0], x.half()))
+    assert prefers_conv_before_upsample(x, weight, bias)
+    assert not any(
+        prefers_conv_before_upsample(other, weight, bias) for other in (x.cpu(), x[:0], x[:, :0], x[0], x.half())
+    )
     monkeypatch.setenv("MPS_PORTS_KERNELS", "0")
-    assert not is_faster_mixed(x, weight, bias)
+    assert not prefers_conv_before_upsample(x, weight, bias)
 
 
 @pytest.mark.parametrize("skip_channels", [0, 2])
 def test_it_passes_its_trial(mps, monkeypatch, skip_channels):
     monkeypatch.delenv("MPS_PORTS_UPSAMPLED_CONV3D")
-    is_faster_mixed(*(tensor.to(mps).requires_grad_() for tensor in example((2, 3, 2), 3, skip_channels)[:3]))
+    prefers_conv_before_upsample(
+        *(tensor.to(mps).requires_grad_() for tensor in example((2, 3, 2), 3, skip_channels)[:3])
+    )
     [outcome] = upsampled_conv3d.AUTOTUNER._outcomes.values()
     assert (outcome.faults, list(outcome.seconds)) == ([], ["torch", "mixed"])
 
@@ -89,7 +95,7 @@ def test_it_is_timed_again_for_another_convolution(mps, fix, monkeypatch):
     monkeypatch.delenv("MPS_PORTS_UPSAMPLED_CONV3D")
     for name in ("torch", "conv2d"):
         fix(conv3d=name)
-        is_faster_mixed(*(tensor.to(mps) for tensor in example((1, 1, 1))[:3]))
+        prefers_conv_before_upsample(*(tensor.to(mps) for tensor in example((1, 1, 1))[:3]))
     assert len(upsampled_conv3d.AUTOTUNER._outcomes) == 2
 
 
@@ -97,4 +103,4 @@ def test_shapes_that_do_not_fit_are_refused(mps):
     x, weight, bias, skip = (tensor.to(mps) for tensor in example((2, 2, 2)))
     for wrong in (None, skip[..., :3], skip[:, :1]):
         with pytest.raises(ValueError, match=r"cannot convolve features of \(2, 3, 2, 2, 2\)"):
-            mixed_first(x, wrong, weight, bias)
+            conv_before_upsample(x, wrong, weight, bias)

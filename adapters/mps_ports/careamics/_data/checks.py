@@ -9,6 +9,8 @@ from careamics.config.support import SupportedData
 from careamics.dataset.factory import init_patch_extractor, select_image_stack_loader, select_patch_extractor_type
 from careamics.lightning.data import CareamicsDataModule
 
+from .._upstream import array_in_memory, image_sources
+
 if TYPE_CHECKING:
     from careamics.dataset.patch_extractor import PatchExtractor
 
@@ -46,7 +48,7 @@ def _blocks(reader: "PatchExtractor", index: int, channels: Sequence[int] | None
     """Read an image in blocks, or sample by sample without copying if it is already in memory."""
     stack = reader.image_stacks[index]
     samples, _, *shape = stack.data_shape
-    array, block_shape = getattr(stack, "_data", None), _BLOCK_SHAPES[len(shape)]
+    array, block_shape = array_in_memory(stack), _BLOCK_SHAPES[len(shape)]
     starts = [range(0, length, side) for length, side in zip(shape, block_shape, strict=True)]
     for sample in range(samples):
         if isinstance(array, np.ndarray) and channels is None:
@@ -129,7 +131,7 @@ def check_images(datamodule: CareamicsDataModule, supervised: bool) -> None:
     """
     config = datamodule.config
     for field, role in _ROLES.items():
-        sources = getattr(datamodule._data, field, None)
+        sources = getattr(image_sources(datamodule), field, None)
         if sources is None:
             continue
         is_for_fitting = field != "pred_data"
@@ -137,7 +139,7 @@ def check_images(datamodule: CareamicsDataModule, supervised: bool) -> None:
         if is_for_fitting:
             _check_patch_fits(role, inputs, config.patching.patch_size, config.axes)
         _check_values(role, inputs, config.channels, each_channel=field == "train_data")
-        target_sources = getattr(datamodule._data, f"{field}_target", None)
+        target_sources = getattr(image_sources(datamodule), f"{field}_target", None)
         if is_for_fitting and supervised and target_sources is not None:
             targets = _open(datamodule, target_sources, getattr(config, "target_axes", None) or config.axes)
             _check_target_shapes(role, inputs, targets)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._device import default_device
-from ..._wrapping import Method, wrapped
+from ..._core.device import default_device
+from ..._core.wrapping import Method, wrapped
 from .upload import hide_upload_override
 
 

@@ -14,9 +14,9 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.data import CareamicsDataModule
 from torch.utils.data import DataLoader
 
-from ..._fallback import report_fallback
-from ..._ported import port_in_place
-from ..._wrapping import Method, wrapped
+from ..._core.fallback import report_fallback
+from ..._core.ported import port_in_place
+from ..._core.wrapping import Method, wrapped
 
 # The input patches and, in supervised training, their targets.
 Batch = Sequence[ImageRegionData]

@@ -1,6 +1,6 @@
 """Wrap Lightning's hook that uploads a batch, without a warning for the user."""
 
-from ..._wrapping import Method
+from ..._core.wrapping import Method
 
 
 def hide_upload_override(methods: dict[str, Method]) -> dict[str, Method]:

@@ -2,33 +2,37 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from ... import _hooks
-from ..._ported import Ported, upstream_class
+from ..._core.guard import CONV_METHODS, why_not_stock
+from ..._core.ported import Ported
 
 _HAS_RELU = "_has_fused_relu"
 
 
-def has_hooks(*modules: nn.Module) -> bool:
-    """Return whether a user's hook expects to see any of these modules run as upstream runs it."""
-    return _hooks.has_hooks(*modules, backward=torch.is_grad_enabled())
+def common_size(size: Any) -> Any:
+    """Return the one number that a layer's size, stride or scale has along all axes, or None if they differ."""
+    sizes = set(size) if isinstance(size, tuple | list) else {size}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
-def is_upstreams(module: nn.Module) -> bool:
-    """Return whether a module's class is one of CAREamics' own, and so not a user's subclass or replacement."""
-    return upstream_class(module).__module__.startswith("careamics.")
+def is_same_convolution(layer: Any, side: int) -> bool:
+    """Return whether a layer is a stock convolution, hooks aside, with filters of this side and "same" padding."""
+    if why_not_stock(layer, (nn.Conv2d, nn.Conv3d), CONV_METHODS, hooks=False) or layer.padding_mode != "zeros":
+        return False
+    settings = layer.weight.shape[2:], layer.padding, layer.stride, layer.dilation
+    return list(map(common_size, settings)) == [side, side // 2, 1, 1]
 
 
-def has_usual_convolutions(block: Any) -> bool:
-    """Return whether both convolutions are ported 3 × 3 × 3 ones that keep the size, as CAREamics builds them."""
-    return all(
-        isinstance(conv, nn.Conv3d)
-        and isinstance(conv, Ported)
-        and (conv.kernel_size, conv.stride, conv.padding) == ((3,) * 3, (1,) * 3, (1,) * 3)
-        for conv in (block.conv1, block.conv2)
-    )
+def is_ported_3x3x3(conv: Any) -> bool:
+    """Return whether a layer is a ported 3 × 3 × 3 convolution that keeps the size, as CAREamics builds them."""
+    return isinstance(conv, nn.Conv3d) and isinstance(conv, Ported) and is_same_convolution(conv, 3)
+
+
+def is_doubling(layer: Any) -> bool:
+    """Return whether an ``Upsample`` interpolates linearly to twice the size, as CAREamics builds it."""
+    is_linear = layer.mode in ("bilinear", "trilinear") and not layer.align_corners
+    return is_linear and layer.size is None and common_size(layer.scale_factor) == 2
 
 
 def fuse_relu(block: Any) -> None:

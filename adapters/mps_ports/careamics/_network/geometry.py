@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from careamics.models.unet import UNet
 from torch import Tensor, nn
 
-from ..._ported import upstream_class
-from .blocks import is_upstreams
+from ..._core.guard import why_not_stock
+from .._compat import CONV_BLOCK, MAX_BLUR_POOL, UNET_DECODERS, UNET_ENCODERS
+from .blocks import common_size, is_doubling, is_same_convolution
 
 if TYPE_CHECKING:
     from careamics.models.unet.layers import Conv_Block
@@ -24,6 +25,7 @@ _LAST_BLOCK_REACH = 3
 # A thinner slab would need less memory, but each convolution reads two planes more than it computes.
 _MIN_SLAB_PLANES = 8
 _NORMS = nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_DROPOUTS = nn.Dropout, nn.Dropout2d, nn.Dropout3d
 
 
 class Tile(NamedTuple):
@@ -65,35 +67,47 @@ def last_block_input(box: Box, coarse_shape: Sequence[int]) -> tuple[Box, Box]:
     return coarse_box, tuple(slice(2 * side.start, 2 * side.stop) for side in coarse_box)
 
 
-def _is_convolution(layer: Any, side: int) -> bool:
-    """Return whether a layer is torch's own convolution, with filters of this side, and keeps the image's size."""
-    if upstream_class(layer) not in (nn.Conv2d, nn.Conv3d):
-        return False
-    settings = layer.kernel_size, layer.padding, layer.stride, layer.dilation
-    return [set(each) for each in settings] == [{side}, {side // 2}, {1}, {1}] and layer.padding_mode == "zeros"
+def _is_stock(layer: object, *kinds: type) -> bool:
+    return bool(kinds) and not why_not_stock(layer, kinds, hooks=False)
 
 
 def _is_known_block(block: Any) -> bool:
     return (
-        is_upstreams(block)
-        and all(_is_convolution(conv, 3) for conv in (block.conv1, block.conv2))
-        and all(upstream_class(norm) in _NORMS for norm in (block.batch_norm1, block.batch_norm2))
+        _is_stock(block, CONV_BLOCK)
+        and all(is_same_convolution(conv, 3) for conv in (block.conv1, block.conv2))
+        and all(_is_stock(norm, *_NORMS) for norm in (block.batch_norm1, block.batch_norm2))
+        and (block.dropout is None or _is_stock(block.dropout, *_DROPOUTS))
     )
 
 
-def has_known_geometry(network: Any) -> bool:
-    """Return whether the network is upstream's UNet with upstream's parts, but for its activations.
+def _is_known_pooling(pool: Any, blurs: bool) -> bool:
+    """Return whether a layer halves each side, with N2V2's blur or without it."""
+    if blurs:
+        is_blur = _is_stock(pool, MAX_BLUR_POOL)
+        return is_blur and (pool.max_pool_size, pool.stride, common_size(pool.kernel.shape[-2:])) == (2, 2, 3)
+    settings = ("kernel_size", "stride", "padding", "dilation")
+    is_max = _is_stock(pool, nn.MaxPool2d, nn.MaxPool3d)
+    return is_max and [common_size(getattr(pool, name)) for name in settings] == [2, 2, 0, 1]
 
-    Of no other do we know the receptive field, or how to run it part by part.
+
+def has_known_geometry(network: Any) -> bool:
+    """Return whether the network is upstream's UNet with stock parts, but for its activations and its hooks.
+
+    We know the receptive field of no other network, nor how to run it part by part.
     """
-    if type(network) is not UNet or not (is_upstreams(network.encoder) and is_upstreams(network.decoder)):
+    if not (
+        _is_stock(network, UNet)
+        and _is_stock(network.encoder, *UNET_ENCODERS)
+        and _is_stock(network.decoder, *UNET_DECODERS)
+    ):
         return False
-    poolings, upsamplings = network.encoder.encoder_blocks[1::2], network.decoder.decoder_blocks[::2]
+    down, up = network.encoder.encoder_blocks, network.decoder.decoder_blocks
     return (
-        all(map(_is_known_block, conv_blocks(network)))
-        and all(is_upstreams(pool) or upstream_class(pool) in (nn.MaxPool2d, nn.MaxPool3d) for pool in poolings)
-        and all(upstream_class(upsample) is nn.Upsample and not upsample.align_corners for upsample in upsamplings)
-        and _is_convolution(network.final_conv, 1)
+        len(down) == len(up)
+        and all(map(_is_known_block, conv_blocks(network)))
+        and all(_is_known_pooling(pool, network.decoder.n2v2) for pool in down[1::2])
+        and all(_is_stock(upsample, nn.Upsample) and is_doubling(upsample) for upsample in up[::2])
+        and is_same_convolution(network.final_conv, 1)
     )
 
 

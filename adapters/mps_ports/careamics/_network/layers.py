@@ -1,30 +1,32 @@
 """The layers of the UNet and the LadderVAE, on ``mps``. Their parameters, names and hooks stay as they are."""
 
+import functools
 import weakref
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
+from mps_ops.runtime import is_traced
 from mps_ops.volumes import autotuned_conv3d, conv_transpose3d, is_faster_flat, max_pool3d, upsample_trilinear3d
 
-from ..._fallback import report_fallback
-from ..._ported import Ported, port_in_place, upstream_class
-from ..._wrapping import Method, wrapped
+from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
+from ..._core.guard import CONV_METHODS, is_original, require_stock
+from ..._core.parity import check_once, require_parity
+from ..._core.ported import Ported, port_in_place, upstream_class
+from ..._core.wrapping import Method, wrapped
 from .._compat import MAX_BLUR_POOL, UNET_DECODERS
+from .._upstream import CHECK_INPUT_DIM
 from . import decoder
-from .blocks import has_relu
+from .blocks import common_size, has_relu, is_doubling
 
 if TYPE_CHECKING:
     from careamics.models.unet.layers import MaxBlurPool
 
 # The layers that are ported only for as long as a patch lasts.
 _patched_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def _common_size(size: Any) -> Any:
-    """Return the one number that a layer's size, stride or scale has along all axes, or None if they differ."""
-    sizes = set(size) if isinstance(size, tuple | list) else {size}
-    return sizes.pop() if len(sizes) == 1 else None
+_OTHER_SETTINGS = "it has settings that CAREamics' own layers do not have"
 
 
 def _with_contiguous_input(
@@ -38,16 +40,21 @@ def _with_contiguous_input(
     return upstream(layer, input.contiguous() if input.is_mps else input, *more, **options)
 
 
+def _triple(setting: Any) -> tuple[int, ...]:
+    """Return a setting for each axis. A program may have replaced torch's tuple by one number."""
+    return (setting,) * 3 if isinstance(setting, int) else tuple(setting)
+
+
 def _padding(layer: nn.Conv3d) -> tuple[int, ...]:
     """Return the zeros at both ends of each axis, for a layer that may give them as "same" or "valid"."""
     if isinstance(layer.padding, str):
-        return tuple(side // 2 if layer.padding == "same" else 0 for side in layer.kernel_size)
-    return layer.padding
+        return tuple(side // 2 if layer.padding == "same" else 0 for side in layer.weight.shape[2:])
+    return _triple(layer.padding)
 
 
 def convolve(layer: nn.Conv3d, x: Tensor, padding: tuple[int, ...]) -> Tensor:
     """Apply a ported layer with the given padding, and with a ReLU if ``fuse_relu`` has given it one."""
-    return autotuned_conv3d(x, layer.weight, layer.bias, layer.stride, padding, layer.groups, has_relu(layer))
+    return autotuned_conv3d(x, layer.weight, layer.bias, _triple(layer.stride), padding, layer.groups, has_relu(layer))
 
 
 def _convolve(upstream: Method, layer: nn.Conv3d, x: Tensor) -> Tensor:
@@ -57,14 +64,18 @@ def _convolve(upstream: Method, layer: nn.Conv3d, x: Tensor) -> Tensor:
 def _convolve_transposed(
     upstream: Method, layer: nn.ConvTranspose3d, input: Tensor, output_size: list[int] | None = None
 ) -> Tensor:
-    stride, padding = layer.stride, cast(tuple[int, ...], layer.padding)
-    output_padding = layer._output_padding(input, output_size, [*stride], [*padding], [*layer.kernel_size], 3)
-    return conv_transpose3d(input, layer.weight, layer.bias, stride, padding, tuple(output_padding), layer.groups)
+    stride, padding, output_padding = _triple(layer.stride), _triple(layer.padding), _triple(layer.output_padding)
+    if output_size is not None:
+        sides = zip(output_size[-3:], input.shape[-3:], stride, padding, layer.weight.shape[2:], strict=True)
+        output_padding = tuple(size - (side - 1) * step + 2 * pad - taps for size, side, step, pad, taps in sides)
+        if not all(0 <= extra < step for extra, step in zip(output_padding, stride, strict=True)):
+            return upstream(layer, input, output_size)  # Its error gives the sizes that are possible.
+    return conv_transpose3d(input, layer.weight, layer.bias, stride, padding, output_padding, layer.groups)
 
 
 def _normalize(upstream: Method, layer: nn.BatchNorm3d, x: Tensor) -> Tensor:
     x = x if x.is_cpu else x.contiguous()
-    if is_faster_flat(x, layer.weight, layer.bias, layer.training):
+    if hasattr(nn.BatchNorm3d, CHECK_INPUT_DIM) and is_faster_flat(x, layer.weight, layer.bias, layer.training):
         return upstream(layer, x.flatten(2, 3)).view_as(x)
     return upstream(layer, x)
 
@@ -76,7 +87,7 @@ def _check_input_dim(upstream: Method, layer: nn.BatchNorm3d, x: Tensor) -> None
 
 
 def _pool(upstream: Method, layer: nn.MaxPool3d, x: Tensor) -> Tensor:
-    return max_pool3d(x, _common_size(layer.kernel_size), _common_size(layer.stride))
+    return max_pool3d(x, common_size(layer.kernel_size), common_size(layer.stride))
 
 
 def _pool_and_blur(upstream: Method, layer: "MaxBlurPool", x: Tensor) -> Tensor:
@@ -91,22 +102,76 @@ def _upsample(upstream: Method, layer: nn.Upsample, x: Tensor) -> Tensor:
     return upsample_trilinear3d(x)
 
 
-_WRAPPERS: dict[type, dict[str, Method]] = {
-    nn.Conv2d: {"forward": _with_contiguous_input},
-    nn.ConvTranspose2d: {"forward": _with_contiguous_input},
-    nn.BatchNorm2d: {"forward": _with_contiguous_input},
-    nn.Conv3d: {"forward": _convolve},
-    nn.ConvTranspose3d: {"forward": _convolve_transposed},
-    nn.BatchNorm3d: {"forward": _normalize, "_check_input_dim": _check_input_dim},
-    nn.MaxPool3d: {"forward": _pool},
-    nn.Upsample: {"forward": _upsample},
-    MAX_BLUR_POOL: {"forward": _pool_and_blur},
-    **{decoder_class: {"forward": decoder.forward} for decoder_class in UNET_DECODERS},
+def _check_blur_parity(upstream: Method, cls: Any) -> None:
+    def run(forward: Method) -> Tensor:
+        return forward(cls(dim=3, kernel_size=3), torch.randn(1, 2, 4, 5, 6))
+
+    ours = functools.partial(_pool_and_blur, upstream)
+    require_parity(lambda: run(ours), lambda: run(upstream), 1e-5, torch.device("cpu"))
+
+
+def _has_covered_settings(layer: Any) -> bool:
+    """Return whether our ops compute a layer with the settings that it has now."""
+    if isinstance(layer, (nn.Conv3d, nn.ConvTranspose3d)):
+        pads_unevenly = layer.padding == "same" and any(side % 2 == 0 for side in layer.weight.shape[2:])
+        return layer.padding_mode == "zeros" and common_size(layer.dilation) == 1 and not pads_unevenly
+    if isinstance(layer, nn.MaxPool3d):
+        is_cubic = common_size(layer.kernel_size) is not None and common_size(layer.stride) is not None
+        is_dense = common_size(layer.padding) == 0 and common_size(layer.dilation) == 1
+        return is_cubic and is_dense and not layer.return_indices and not layer.ceil_mode
+    if isinstance(layer, nn.Upsample):
+        return layer.mode == "trilinear" and is_doubling(layer)
+    return not getattr(layer, "ceil_mode", False)
+
+
+def _guarded(cls: Any, ours: Method) -> Callable[..., Tensor]:
+    """Return a wrapper that calls ``ours`` for as long as a layer's code and settings are those that it stands for."""
+    stock = cls.forward if is_original(cls, "forward", cls.forward) else None
+    work = f"The layer {cls.__name__}"
+
+    def forward(upstream: Method, layer: nn.Module, input: Tensor, *more: Any, **options: Any) -> Tensor:
+        try:
+            require_covered(_has_covered_settings(layer), _OTHER_SETTINGS)
+            if torch.compiler.is_compiling():
+                # torch.compile cannot follow the guard, but it can compare two functions.
+                require_covered(upstream is stock, "its forward has been replaced")
+            else:
+                require_covered(is_original(cls, "forward", upstream), "its forward has been replaced")
+                if cls is nn.Conv3d:
+                    require_stock(layer, methods=CONV_METHODS[1:], hooks=False)
+                elif cls is MAX_BLUR_POOL and not is_traced():
+                    check_once(upstream, None, lambda: _check_blur_parity(upstream, cls))
+                report_fast_path("careamics", work, "the fastest of our ops and torch's")
+        except NotCovered as reason:
+            report_fallback("careamics", work, reason)
+            return _with_contiguous_input(upstream, layer, input, *more, **options)
+        if input.dim() != 5 and cls is not nn.ConvTranspose3d:
+            return _with_contiguous_input(upstream, layer, input, *more, **options)
+        return ours(upstream, layer, input, *more, **options)
+
+    return forward
+
+
+_RESTATED: dict[type, Method] = {
+    nn.Conv3d: _convolve,
+    nn.ConvTranspose3d: _convolve_transposed,
+    nn.BatchNorm3d: _normalize,
+    nn.MaxPool3d: _pool,
+    nn.Upsample: _upsample,
+    MAX_BLUR_POOL: _pool_and_blur,
+}
+_FORWARDS: dict[type, Method] = {
+    **dict.fromkeys((nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d), _with_contiguous_input),
+    **{cls: _guarded(cls, ours) for cls, ours in _RESTATED.items()},
+    **dict.fromkeys(UNET_DECODERS, decoder.forward),
 }
 
 
 def _overrides(layer_class: type) -> dict[str, Method]:
-    return wrapped(layer_class, _WRAPPERS[layer_class])
+    wrappers = {"forward": _FORWARDS[layer_class]}
+    if layer_class is nn.BatchNorm3d and hasattr(layer_class, CHECK_INPUT_DIM):
+        wrappers[CHECK_INPUT_DIM] = _check_input_dim
+    return wrapped(layer_class, wrappers)
 
 
 def _needs_port(layer: nn.Module) -> bool:
@@ -117,20 +182,7 @@ def _needs_port(layer: nn.Module) -> bool:
         return vars(layer)["dim"] == 3
     if isinstance(layer, UNET_DECODERS):
         return upstream_class(layer) in UNET_DECODERS  # A subclass runs its own code, on ported layers.
-    return isinstance(layer, tuple(_WRAPPERS))
-
-
-def _has_covered_settings(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
-        pads_unevenly = layer.padding == "same" and any(side % 2 == 0 for side in layer.kernel_size)
-        return layer.padding_mode == "zeros" and _common_size(layer.dilation) == 1 and not pads_unevenly
-    if isinstance(layer, nn.MaxPool3d):
-        is_cubic = _common_size(layer.kernel_size) is not None and _common_size(layer.stride) is not None
-        is_dense = _common_size(layer.padding) == 0 and _common_size(layer.dilation) == 1
-        return is_cubic and is_dense and not layer.return_indices and not layer.ceil_mode
-    if isinstance(layer, nn.Upsample):
-        return _common_size(layer.scale_factor) == 2 and not layer.align_corners
-    return not getattr(layer, "ceil_mode", False)
+    return isinstance(layer, tuple(_FORWARDS))
 
 
 def _portable_layers(network: nn.Module) -> list[nn.Module]:
@@ -140,17 +192,17 @@ def _portable_layers(network: nn.Module) -> list[nn.Module]:
         if not _needs_port(layer):
             continue
         work = f"The layer {type(layer).__name__}"
-        if upstream_class(layer) not in _WRAPPERS:
+        if upstream_class(layer) not in _FORWARDS:
             report_fallback("careamics", work, "it is a subclass, which may compute something else")
         elif not _has_covered_settings(layer):
-            report_fallback("careamics", work, "it has settings that CAREamics' own layers do not have")
+            report_fallback("careamics", work, _OTHER_SETTINGS)
         else:
             layers.append(layer)
     return layers
 
 
 def port_layers(network: nn.Module) -> None:
-    """Port the network's layers in place, for good."""
+    """Port the network's layers in place, permanently."""
     for layer in _portable_layers(network):
         port_in_place(layer, _overrides)
         _patched_layers.discard(layer)

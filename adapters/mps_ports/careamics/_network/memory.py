@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from careamics.models.unet import UNet
 
-from ..._memory import BUDGET, capacity, free, users_budget
-from .blocks import has_hooks
+from ..._core.guard import has_hooks
+from ..._core.memory import BUDGET, free, require_batch_fits, users_budget
 from .geometry import Geometry, conv_blocks
 
 _FLOAT32_BYTES = 4
@@ -69,10 +69,15 @@ def max_voxels(unet: UNet, device: torch.device) -> int:
     return min(fitting, preferred, _MAX_ELEMENTS // channels)
 
 
+def has_forward_hooks(unet: UNet) -> bool:
+    """Return whether a hook expects to see any of the network's modules run as upstream runs it."""
+    return any(has_hooks(module, backward=False) for module in unet.modules())
+
+
 def _swept_tiling(unet: UNet, shape: Sequence[int], voxel_limit: int) -> Tiling | None:
     """Return the best tiles to sweep, or None if the network is 2-D, has hooks, or has no tile that is small enough."""
     geometry = Geometry.of(unet)
-    if geometry.dimensions != 3 or has_hooks(*unet.modules()):
+    if geometry.dimensions != 3 or has_forward_hooks(unet):
         return None
     # The skip connections wait for the deeper levels, which run ahead by the halo. Half of that is for the lower ones.
     feature_planes = _PEAK_FEATURE_MAPS[3] * (geometry.slab_planes + 2) + _CARRIED_PLANES
@@ -146,12 +151,5 @@ def check_batch_fits(
         MemoryError: If the batch cannot fit. The message suggests a batch size.
     """
     patch_bytes = _activations_per_voxel(unet) * math.prod(patch_size) * bytes_per_value
-    available = capacity(device)
-    if batch_size * patch_bytes > available:
-        fitting = int(available / (_STEP_OVER_ACTIVATIONS * patch_bytes))
-        advice = f"a batch_size of {fitting} or less, or " if fitting else ""
-        raise MemoryError(
-            f"A batch of {batch_size} patches of {tuple(patch_size)} cannot fit in memory: it needs over "
-            f"{batch_size * patch_bytes / 1e9:.3g} GB, and {BUDGET if users_budget() else device.type} allows "
-            f"{available / 1e9:.3g} GB. Try {advice}a smaller patch_size."
-        )
+    items, advice = f"patches of {tuple(patch_size)}", "use a smaller patch_size"
+    require_batch_fits(batch_size, items, lambda size: size * patch_bytes, device, advice, 1 / _STEP_OVER_ACTIVATIONS)

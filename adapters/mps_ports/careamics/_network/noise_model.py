@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from ..._device import default_device
-from ..._wrapping import Method, wrapped
+from ..._core.device import default_device
+from ..._core.wrapping import Method, wrapped
 
 if TYPE_CHECKING:
     from careamics.models.lvae.noise_models import GaussianMixtureNoiseModel

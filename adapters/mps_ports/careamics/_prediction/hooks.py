@@ -4,17 +4,24 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.modules import CAREamicsModule
 from torch import Tensor
 
-from ..._fallback import report_fallback
-from ..._wrapping import Method
+from ..._core.fallback import NotCovered, report_fallback, report_fast_path
+from ..._core.guard import require_stock
+from ..._core.wrapping import Method
+from .._compat import LIGHTNING_MODULES
 from .._data.prefetch import Batch, prefetching
-from .._network.geometry import has_known_geometry
 from .datamodule import PlannedDataModule, core_of
-from .predictor import Predictor
+from .predictor import Predictor, require_predictable
 
 
 def predicts_in_tiles(module: CAREamicsModule) -> bool:
-    """Return whether the network and ``predict_step`` are CAREamics' own. A user's may do anything with a batch."""
-    return has_known_geometry(module.model) and type(module).predict_step.__module__.startswith("careamics.")
+    """Return whether the network and ``predict_step`` are CAREamics' own, and report it if they are not."""
+    try:
+        require_stock(module, LIGHTNING_MODULES, ("predict_step",), hooks=False, subclasses=True)
+        require_predictable(module.model)
+    except NotCovered as reason:
+        report_fallback("careamics", "Prediction", reason)
+        return False
+    return True
 
 
 def predict_step(
@@ -22,8 +29,8 @@ def predict_step(
 ) -> ImageRegionData:
     """Run upstream's step with a ``Predictor`` in place of the network, and load the next batch meanwhile."""
     if not predicts_in_tiles(module):
-        report_fallback("careamics", "Prediction", "the network or predict_step is not CAREamics' own")
         return upstream(module, batch, batch_idx, *arguments, **options)
+    report_fast_path("careamics", "Prediction", "seamless tiles that fit the memory")
     # The predictor holds a copy of the weights. It lives on this prediction's data module, so no later one reuses it.
     datamodule = module.trainer.datamodule
     is_planned = isinstance(datamodule, PlannedDataModule)

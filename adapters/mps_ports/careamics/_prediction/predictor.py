@@ -1,9 +1,11 @@
 """The UNet's prediction for an input of any shape, within the device's memory."""
 
-import copy
+import functools
 import itertools
 import logging
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from careamics.models.unet import UNet
@@ -12,11 +14,26 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from mps_ops.runtime import commit, is_out_of_memory
 
-from ..._fallback import report_fallback
+from ..._core.fallback import report_fallback, require_covered
+from ..._core.guard import has_global_hooks, why_not_stock
+from ..._core.parity import check_once, require_parity, stock_copy
+from ..._core.ported import upstream_class
+from ..._core.wrapping import unwrapped
+from .._compat import CONV_BLOCK, MAX_BLUR_POOL
 from .._network import memory
-from .._network.blocks import fuse_relu, has_hooks, has_usual_convolutions
-from .._network.decoder import run_level
-from .._network.geometry import Box, Geometry, box_shape, conv_blocks, crop, intersection, last_block_input, relative_to
+from .._network.blocks import fuse_relu, is_ported_3x3x3
+from .._network.decoder import require_decoder_parity, run_level
+from .._network.geometry import (
+    Box,
+    Geometry,
+    box_shape,
+    conv_blocks,
+    crop,
+    has_known_geometry,
+    intersection,
+    last_block_input,
+    relative_to,
+)
 from .._network.layers import port_layers
 from .sweep import can_sweep, sweep
 
@@ -26,36 +43,29 @@ logger = logging.getLogger("mps_ports")
 _TILE_OVER_SLAB = 2.5
 
 
-def _has_hooks(*modules: nn.Module) -> bool:
-    """Return whether a user's forward hook expects to see any of these modules run as upstream runs it."""
-    if hooked := has_hooks(*modules):
-        report_fallback("careamics", "Part of the prediction", "the network has a forward hook there")
-    return hooked
+def _can_fold(conv: Any, norm: Any) -> bool:
+    """Return whether a BatchNorm uses its running statistics, and its tensors fit the convolution."""
+    vectors = conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
+    fits = all(vector is None or vector.shape == conv.weight.shape[:1] for vector in vectors)
+    return fits and not (norm.training or norm.running_var is None)
 
 
 @torch.no_grad()
 def _with_batch_norm_folded(unet: UNet) -> UNet:
     """Return a ported copy of the network in which each convolution does the work of its BatchNorm and ReLU."""
-    # With these in deepcopy's memo, the copy shares the original's tensors.
-    # A pruned layer holds its weight as a plain attribute, which deepcopy would refuse.
-    attributes = (value for module in unet.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    memo = {id(tensor): tensor for tensor in itertools.chain(unet.parameters(), unet.buffers(), attributes)}
-    folded = copy.deepcopy(unet, memo)
+    folded = stock_copy(unet)
     port_layers(folded)
     for block in conv_blocks(folded):
-        if _has_hooks(*block.children()):
-            continue
-        if type(block.activation) is nn.ReLU:
+        if is_relu := not why_not_stock(block.activation, (nn.ReLU,)):
             block.activation.inplace = True
         pairs = (block.conv1, block.batch_norm1), (block.conv2, block.batch_norm2)
-        uses_batch_statistics = any(norm.training or norm.running_var is None for _, norm in pairs)
-        if block.use_batch_norm and not uses_batch_statistics:
+        if block.use_batch_norm and all(itertools.starmap(_can_fold, pairs)):
             block.use_batch_norm = False
             for conv, norm in pairs:
                 conv.weight, conv.bias = fuse_conv_bn_weights(
                     conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
                 )
-        if type(block.activation) is nn.ReLU and not block.use_batch_norm and has_usual_convolutions(block):
+        if is_relu and not block.use_batch_norm and all(is_ported_3x3x3(conv) for conv, _ in pairs):
             fuse_relu(block)
     return folded
 
@@ -82,8 +92,12 @@ class Predictor:
         self._device = unet.final_conv.weight.device
         self._geometry = Geometry.of(unet)
         self._max_voxels = max_voxels or memory.max_voxels(unet, self._device)
-        self._unet = _with_batch_norm_folded(unet)
-        self._can_sweep = can_sweep(self._unet)
+        # A hook must get the user's own modules, and all their inputs and results.
+        self._has_hooks = memory.has_forward_hooks(unet)
+        if self._has_hooks:
+            report_fallback("careamics", "Part of the prediction", "the network has a forward hook")
+        self._unet = unet if self._has_hooks else _with_batch_norm_folded(unet)
+        self._can_sweep = not self._has_hooks and can_sweep(self._unet)
         self._previous_shapes: tuple[torch.Size, tuple[int, ...]] | None = None
 
     def __call__(self, x: Tensor, keep: Box | None = None) -> Tensor:
@@ -122,7 +136,7 @@ class Predictor:
         predict_core = self._sweep_core if tiling.is_swept else self._predict_core
         if len(tiles) == 1 and samples_at_once == len(x):
             return predict_core(x, keep)
-        out = x.new_empty(len(x), self._unet.final_conv.out_channels, *box_shape(keep), device="cpu")
+        out = x.new_empty(len(x), len(self._unet.final_conv.weight), *box_shape(keep), device="cpu")
         for first_sample, tile in itertools.product(range(0, len(x), samples_at_once), tiles):
             if core := intersection(tile.core, keep):
                 samples = slice(first_sample, first_sample + samples_at_once)
@@ -153,7 +167,7 @@ class Predictor:
         self._empty_stale_cache(window.shape, box_shape(core))
         unet, decoder = self._unet, self._unet.decoder
         x = _pad_by_mirroring(window.contiguous().to(self._device), self._geometry)
-        if _has_hooks(unet, decoder, *decoder.decoder_blocks[-1].modules(), unet.final_conv, unet.final_activation):
+        if self._has_hooks:
             return crop(unet(x), core).contiguous()
 
         features, top_skip, *deeper_skips = unet.encoder(x)
@@ -183,3 +197,42 @@ class Predictor:
         out = run_level(decoder, self._geometry.depth - 1, crop(features, coarse_box).contiguous(), top_skip)
         out = crop(unet.final_conv(out), relative_to(box, fine_box)).contiguous()
         return unet.final_activation(out + crop(x, box) if unet.residual else out)
+
+
+def _check_parity(geometry: Geometry, residual: bool) -> None:
+    """Compare the folded network with upstream's ``forward``, whole and swept, in a small UNet of the same kind."""
+    shape = (2 * geometry.step, *[geometry.step] * (geometry.dimensions - 1))
+    whole = tuple(slice(0, length) for length in shape)
+
+    @torch.no_grad()
+    def run(predict: Callable[[UNet, Tensor], Tensor]) -> Tensor:
+        options = {"n2v2": geometry.blurs, "residual": residual, "final_activation": "Tanh"}
+        small = UNet(geometry.dimensions, depth=geometry.depth, num_channels_init=2, **options).eval()
+        for layer in small.modules():
+            # With their first values, BatchNorm does nothing and the deep levels barely reach the result.
+            if hasattr(layer, "running_var"):
+                for values in (layer.weight, layer.running_var):
+                    values.uniform_(1, 2)
+                for values in (layer.bias, layer.running_mean):
+                    values.uniform_(-0.1, 0.3)
+        return predict(small, torch.randn(1, 1, *shape))
+
+    def compare(path: Callable[[Predictor, Tensor, Box], Tensor]) -> None:
+        ours = functools.partial(run, lambda small, x: path(Predictor(small, 2**30), x, whole))
+        require_parity(ours, lambda: run(unwrapped(UNet.forward)), 1e-4, torch.device("cpu"))
+
+    compare(Predictor._predict_core)
+    if geometry.dimensions == 3:
+        compare(Predictor._sweep_core)
+
+
+def require_predictable(unet: UNet) -> None:
+    """Raise ``NotCovered`` unless a ``Predictor`` gives this network's own results."""
+    require_covered(has_known_geometry(unet), "the network is not CAREamics' own")
+    # With a global hook, the predictor calls the network itself, and the hook must not see the check's network.
+    if not has_global_hooks(backward=False):
+        decoder_class: Any = upstream_class(unet.decoder)
+        require_decoder_parity(unwrapped(decoder_class.forward), unet.decoder)
+        classes = UNet, type(unet.encoder), decoder_class, CONV_BLOCK, MAX_BLUR_POOL
+        settings = Geometry.of(unet), unet.residual
+        check_once(UNet, (*(unwrapped(cls.forward) for cls in classes), *settings), lambda: _check_parity(*settings))

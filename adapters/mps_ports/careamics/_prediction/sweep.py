@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from mps_ops.runtime import commit
 
-from .._network.blocks import has_usual_convolutions
+from .._network.blocks import is_ported_3x3x3
 from .._network.geometry import Box, Geometry, conv_blocks, crop, last_block_input, relative_to
 from .._network.layers import convolve
+from .._upstream import interleave
 
 # Takes the first plane and the one after the last, and returns them as (batch, channels, planes, height, width).
 Compute = Callable[[int, int], Tensor]
@@ -109,7 +110,10 @@ def _upsampled(source: _FeatureMap, upsample: nn.Module, area: Box = ()) -> Comp
 
 def can_sweep(unet: UNet) -> bool:
     """Return whether a network, whose BatchNorms have been folded where they can be, gives the same result in slabs."""
-    is_folded = all(has_usual_convolutions(block) and not block.use_batch_norm for block in conv_blocks(unet))
+    blocks = conv_blocks(unet)
+    is_folded = all(
+        is_ported_3x3x3(each.conv1) and is_ported_3x3x3(each.conv2) and not each.use_batch_norm for each in blocks
+    )
     return is_folded and not any(module.training for module in unet.modules())
 
 
@@ -139,7 +143,7 @@ def sweep(unet: UNet, x: Tensor, core: Box) -> Iterator[Tensor]:
             return upsampled(start, stop)
         # The deeper levels come first, since they read further ahead in the maps that the skip connections share.
         deeper = upsampled(start, stop)
-        return decoder._interleave(deeper, crop(skip(start, stop), (slice(None), *area)), decoder.groups)
+        return interleave(decoder, deeper, crop(skip(start, stop), (slice(None), *area)))
 
     for upsample, block in zip(decoder.decoder_blocks[::2], decoder.decoder_blocks[1::2], strict=True):
         skip = skips.pop()

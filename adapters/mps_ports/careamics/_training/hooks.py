@@ -9,12 +9,20 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.data import CareamicsDataModule
 from careamics.lightning.modules import CAREamicsModule
 
-from ..._fallback import report_fallback
-from ..._wrapping import Method
+from ..._core.fallback import report_fallback
+from ..._core.wrapping import Method
 from .._data.prefetch import allow_prefetching, prefetching
 from .._network import memory
 from .._network.geometry import has_known_geometry
 from . import masking
+
+
+def trainer_of(module: CAREamicsModule) -> Any:
+    """Return the module's trainer, or None if it has none."""
+    try:
+        return module.trainer
+    except RuntimeError:
+        return None
 
 
 def prepare_to_fit(module: CAREamicsModule, datamodule: CareamicsDataModule) -> None:
@@ -41,7 +49,7 @@ def _mask_input(module: CAREamicsModule, batch: Sequence[ImageRegionData]) -> No
 
 def backward(upstream: Method, module: CAREamicsModule, *arguments: object, **options: object) -> None:
     """Load and mask the next batch during the backward pass."""
-    trainer, loader = module._trainer, None
+    trainer, loader = trainer_of(module), None
     # Loading beyond the epoch's last batch would use up random numbers that upstream does not.
     if trainer and trainer.training and trainer.fit_loop.epoch_loop.batch_idx + 1 < trainer.num_training_batches:
         loader = trainer.train_dataloader

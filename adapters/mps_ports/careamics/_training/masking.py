@@ -9,15 +9,19 @@ A "masker" is upstream's object that hides the blind spots. Its result is kept h
 
 import contextlib
 import copy
+import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from ..._fallback import NotCovered, report_fallback, require_covered
-from ..._wrapping import Method, wrapped
+from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
+from ..._core.guard import is_original, why_not_stock
+from ..._core.parity import check_once, require_parity
+from ..._core.ported import upstream_class
+from ..._core.wrapping import Method, unwrapped, wrapped
 from .blind_spots import MaskSettings, with_blind_spots
 
 if TYPE_CHECKING:
@@ -28,9 +32,6 @@ _CACHE_ATTRIBUTE = "_mps_ports_masked"
 _SPOTS_TO_COMPARE = 50
 # careamics 0.2 gives structN2V's direction as a number.
 _DIRECTION_NAMES = {0: "horizontal", 1: "vertical"}
-
-# For each kind of call so far, the value of ``changed_only`` that gives upstream's masks, or None if neither does.
-_matching_variants: dict[Hashable, bool | None] = {}
 
 
 def _settings(masker: "N2VManipulate") -> MaskSettings:
@@ -73,21 +74,29 @@ def _ordered_writes() -> Iterator[None]:
         torch.set_deterministic_debug_mode(previous_mode)
 
 
-def _find_matching_variant(upstream: Method, masker: "N2VManipulate", patch_shape: torch.Size) -> bool | None:
-    """Mask a sample with upstream's code and with ours. Return the ``changed_only`` that agrees, or None."""
+def _find_matching_variant(upstream: Method, masker: "N2VManipulate", patch_shape: torch.Size) -> bool:
+    """Return the ``changed_only`` with which a sample gets upstream's masks, or raise ``NotCovered`` if none does."""
     settings = _settings(masker)
     spots_per_patch = patch_shape.numel() * settings.percentage / 100
     patches = math.ceil(_SPOTS_TO_COMPARE / spots_per_patch)
     sample = torch.rand(2 * patches, 1, *patch_shape, generator=torch.Generator().manual_seed(0))
     # The variants differ only at spots that keep their value, so half of the sample is flat.
     sample[:patches] = 1
-    with _ordered_writes():
-        expected = _mask_with_upstream(upstream, masker, sample, torch.Generator().manual_seed(1))
-    for changed_only in (False, True):
-        ours = with_blind_spots(sample.numpy(), settings, torch.Generator().manual_seed(1), changed_only)
-        if torch.from_numpy(ours).equal(expected):
-            return changed_only
-    return None
+
+    def theirs() -> Tensor:
+        with _ordered_writes():
+            return _mask_with_upstream(upstream, masker, sample, torch.Generator().manual_seed(1))
+
+    def checked(changed_only: bool) -> bool:
+        ours = functools.partial(
+            with_blind_spots, sample.numpy(), settings, torch.Generator().manual_seed(1), changed_only
+        )
+        require_parity(ours, theirs, 0, torch.device("cpu"))
+        return changed_only
+
+    with contextlib.suppress(NotCovered):
+        return checked(False)
+    return checked(True)
 
 
 def _mask_with_numpy(upstream: Method, masker: "N2VManipulate", batch: Tensor, rng: torch.Generator) -> Tensor:
@@ -99,17 +108,15 @@ def _mask_with_numpy(upstream: Method, masker: "N2VManipulate", batch: Tensor, r
     is_float32 = batch.dtype == torch.get_default_dtype() == torch.float32
     require_covered(is_float32, "the batch or torch's default dtype is not float32")
     require_covered(not batch.requires_grad, "the batch needs gradients")
-    key = upstream, settings, patch_shape, getattr(masker, "remove_center", True)
-    if key not in _matching_variants:
-        _matching_variants[key] = _find_matching_variant(upstream, masker, patch_shape)
-    changed_only = _matching_variants[key]
-    if changed_only is None:
-        raise NotCovered("with these settings the port would draw other masks than this release of CAREamics")
+    require_covered(is_original(type(masker), "__call__", upstream), "the masker's __call__ has been replaced")
+    key = settings, patch_shape, getattr(masker, "remove_center", True)
+    changed_only = check_once(upstream, key, lambda: _find_matching_variant(upstream, masker, patch_shape))
+    report_fast_path("careamics", "Masking", "in NumPy, before the upload")
     return torch.from_numpy(with_blind_spots(batch.numpy(), settings, rng, changed_only))
 
 
-def _mask_on_host(masker: "N2VManipulate", batch: Tensor) -> Tensor:
-    upstream, rng = vars(type(masker).__call__)["_upstream"], _host_generator(masker)
+def _mask_on_host(upstream: Method, masker: "N2VManipulate", batch: Tensor) -> Tensor:
+    rng = _host_generator(masker)
     try:
         return _mask_with_numpy(upstream, masker, batch, rng)
     except NotCovered as reason:
@@ -126,26 +133,27 @@ def _cache(masker: "N2VManipulate", batch: Tensor, stacked: Tensor) -> None:
     vars(batch)[_CACHE_ATTRIBUTE] = masker, _version(batch), stacked
 
 
-def _take_cached_or_mask(masker: "N2VManipulate", batch: Tensor) -> Tensor:
+def _take_cached_or_mask(masker: "N2VManipulate", batch: Tensor, upstream: Method | None = None) -> Tensor:
     """Return the stacked result that was drawn ahead for this batch. If there is none or it is stale, draw one."""
     cached_masker, cached_version, stacked = vars(batch).pop(_CACHE_ATTRIBUTE, (None, None, None))
     if cached_masker is masker and cached_version == _version(batch):
         return stacked
-    return _mask_on_host(masker, batch.cpu())
+    return _mask_on_host(upstream or unwrapped(upstream_class(masker).__call__), masker, batch.cpu())
 
 
 def _call(
     upstream: Method, masker: "N2VManipulate", batch: Tensor, *unused: object, **ignored: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Stand in for the masker's ``__call__``, which ignores further arguments too."""
-    masked, _, mask = _take_cached_or_mask(masker, batch).to(batch.device).unbind()
+    masked, _, mask = _take_cached_or_mask(masker, batch, upstream).to(batch.device).unbind()
     return masked, batch, mask.to(torch.uint8)
 
 
 def ported_masker(module: nn.Module) -> "N2VManipulate | None":
     """Return a Lightning module's masker, or None if it has none or the user has replaced it by their own."""
     masker = getattr(module, "n2v_manipulate", None)
-    return masker if callable(masker) and hasattr(type(masker).__call__, "_upstream") else None
+    is_ported = callable(masker) and hasattr(type(masker).__call__, "_upstream")
+    return masker if is_ported and not why_not_stock(masker, methods=("__call__",)) else None
 
 
 def mask_ahead(masker: "N2VManipulate", batch: Tensor) -> None:

@@ -9,8 +9,10 @@ import torch
 from careamics.lightning.modules import CAREamicsModule
 from torch import Tensor
 
-from ..._fallback import report_fallback
-from ..._wrapping import Method
+from ..._core.fallback import NotCovered, report_fallback
+from ..._core.guard import why_not_stock
+from ..._core.wrapping import Method
+from .._upstream import running_hook
 
 
 def _log_learning_rate(upstream: Method, module: CAREamicsModule, rate: float, options: dict[str, Any]) -> None:
@@ -39,13 +41,23 @@ def log(
     upstream: Method, module: CAREamicsModule, name: str, value: object, *arguments: object, **options: object
 ) -> None:
     """Stand in for ``LightningModule.log``. Only a training step's learning rate and loss on a GPU are changed."""
-    in_gpu_step = module._current_fx_name == "training_step" and module.device.type != "cpu" and not arguments
+    try:
+        in_gpu_step = module.device.type != "cpu" and not arguments and running_hook(module) == "training_step"
+    except NotCovered as reason:
+        report_fallback("careamics", "Logging the loss", reason)
+        in_gpu_step = False
     is_epoch_mean = options.get("on_step") is False and options.get("batch_size") and "reduce_fx" not in options
     if in_gpu_step and is_epoch_mean and name == "learning_rate" and isinstance(value, float):
         _log_learning_rate(upstream, module, value, options)
         return
     if in_gpu_step and name == "train_loss" and isinstance(value, Tensor):
-        if module.automatic_optimization and hasattr(module.on_after_backward, "_upstream"):
+        # The loss is logged by our on_after_backward, so that must be the one that runs.
+        is_ours = hasattr(module.on_after_backward, "_upstream")
+        if (
+            module.automatic_optimization
+            and is_ours
+            and not why_not_stock(module, (), ["on_after_backward"], hooks=False)
+        ):
             vars(module)["_loss_to_log"] = value.detach(), options
             return
         report_fallback("careamics", "Logging the loss", "the module optimises manually or replaces on_after_backward")

@@ -8,13 +8,14 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
-from ..._changes import Change
-from ..._wrapping import Method
+from ..._core.changes import Change, change
+from ..._core.wrapping import Method
 from .._rows import broadcast
 from .._scriptable import ours_on_mps, wrap_function
 from . import cluster, composite, scatter
@@ -33,30 +34,21 @@ def _module(name: str, contents: dict[str, Any]) -> ModuleType:
     return module
 
 
-class _Supply:
-    """A row of the patch table that makes a missing package importable, along with some submodules."""
-
-    def __init__(self, name: str, functions: dict[str, Method], submodules: dict[str, dict[str, Method]]) -> None:
-        inner = {last: _module(f"{name}.{last}", contents) for last, contents in submodules.items()}
-        package = _module(name, {**inner, **functions, "__all__": list(functions), "__version__": _VERSIONS[name]})
-        self._modules = {module.__name__: module for module in (package, *inner.values())}
-
-    def check(self) -> None:
-        """Do nothing, since this row has no target that could be missing."""
-
-    def apply(self) -> None:
-        sys.modules.update(self._modules)
-
-    def undo(self) -> None:
-        for name in self._modules:
-            sys.modules.pop(name, None)
+@change
+def _supply(undo: ExitStack, name: str, functions: dict[str, Method], submodules: dict[str, dict[str, Method]]) -> None:
+    """Make a missing package importable, along with some submodules."""
+    inner = {last: _module(f"{name}.{last}", contents) for last, contents in submodules.items()}
+    package = _module(name, {**inner, **functions, "__all__": list(functions), "__version__": _VERSIONS[name]})
+    for module in (package, *inner.values()):
+        sys.modules[module.__name__] = module
+        undo.callback(sys.modules.pop, module.__name__, None)
 
 
 def _changes(name: str, functions: dict[str, Method], submodules: dict[str, dict[str, Method]]) -> Iterator[Change]:
     try:
         installed = importlib.import_module(name)
     except (ImportError, OSError):  # The latter means that it was compiled for another release of torch.
-        yield _Supply(name, functions, submodules)
+        yield _supply(name, functions, submodules)
         return
     for function, ours in functions.items():
         # Older releases compile their functions with TorchScript, and scripted callers could not use a wrapper of one.

@@ -1,1 +1,1 @@
-"""One call of ``train``: the choice of a path, the fused step under Lightning, and what keeps a long run safe."""
+"""The training loop, which runs any model's fused step under Lightning."""

@@ -1,17 +1,16 @@
-"""Report losses that arrive a block of steps late, without Lightning's and pandas' work for each epoch."""
+"""Report metrics that are read late, without Lightning's and pandas' work for each epoch."""
 
-import itertools
-import math
-import statistics
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from scvi.model.base import BaseModelClass
-from scvi.train._progress import ProgressBar
 
-METRIC = "elbo_train"
+from .._upstream.scvi_tools import ProgressBar
+from .step import Metrics, Mode
+
 # A table of epochs for each metric.
 History = dict[str, pd.DataFrame]
 
@@ -36,40 +35,49 @@ def joined_history(earlier: History, later: History) -> History:
 
 
 class LateHistory:
-    """Writes each epoch's mean loss to scvi-tools' default logger and to the progress bar.
+    """Writes the metrics of epochs that ended a while ago to scvi-tools' default logger and to the progress bar.
 
-    If Ctrl-C cuts an update short, the next one makes up for it.
+    If Ctrl-C cuts a write short, the next one makes up for it.
+
+    Args:
+        shown: The names of the metrics that the progress bar shows.
     """
 
-    def __init__(self) -> None:
-        self._means: list[float] = []
-        self._written = 0
+    def __init__(self, shown: Collection[str]) -> None:
+        self._shown = shown
+        # The numbers of the epochs that have ended. Validation need not follow every epoch.
+        self._epochs: dict[Mode, list[int]] = {"train": []}
+        self._written: dict[str, int] = {}
+        self._sanity_checks = 0
 
-    def update(self, losses: list[float], epoch_ends: list[int], trainer: Trainer) -> None:
-        """Write the epochs whose losses have all arrived, up to the first that is not finite.
+    @property
+    def modes(self) -> list[Mode]:
+        """Training, and validation once there has been any."""
+        return list(self._epochs)
 
-        Args:
-            losses: The loss of each step so far.
-            epoch_ends: Zero, and then the number of steps at the end of each finished epoch.
-            trainer: The trainer whose loggers and metrics get the means.
-        """
-        for start, stop in itertools.pairwise(epoch_ends[len(self._means) :]):
-            if stop > len(losses) or (self._means and math.isnan(self._means[-1])):
-                break
-            in_epoch = losses[start:stop]
-            is_finite = in_epoch and all(map(math.isfinite, in_epoch))
-            self._means.append(statistics.fmean(in_epoch) if is_finite else math.nan)
-        if self._written == len(self._means):
-            return
-        trainer.progress_bar_metrics[METRIC] = self._means[-1]
-        trainer.callback_metrics[METRIC] = trainer.logged_metrics[METRIC] = torch.tensor(self._means[-1])
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            if METRIC not in logger.history:
-                # The logger starts the table, so that it has the types that it has upstream.
-                logger.log_metrics({METRIC: self._means[0], "epoch": 0}, trainer.global_step)
-            table = pd.DataFrame({METRIC: self._means}, pd.Index(np.arange(len(self._means)), name="epoch"))
-            logger.history[METRIC] = table.astype(logger.history[METRIC].dtypes)
-        self._written = len(self._means)
+    def end_epoch(self, mode: Mode, trainer: Trainer) -> None:
+        """Note that the trainer's current epoch has ended."""
+        if trainer.sanity_checking:
+            self._sanity_checks += 1
+        else:
+            self._epochs.setdefault(mode, []).append(trainer.current_epoch)
+
+    def write(self, mode: Mode, metrics: Metrics, trainer: Trainer) -> None:
+        """Write each metric that has new values. Those are of the first epochs that have ended."""
+        for name, values in metrics.items():
+            values = values[self._sanity_checks if mode == "validation" else 0 :][: len(self._epochs[mode])]
+            if self._written.get(name, 0) == len(values):
+                continue
+            if name in self._shown:
+                trainer.progress_bar_metrics[name] = values[-1]
+            trainer.callback_metrics[name] = trainer.logged_metrics[name] = torch.tensor(values[-1])
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                if name not in logger.history:
+                    # The logger starts the table, so that it has the types that it has upstream.
+                    logger.log_metrics({name: values[0], "epoch": 0}, trainer.global_step)
+                epochs = pd.Index(np.array(self._epochs[mode][: len(values)]), name="epoch")
+                logger.history[name] = pd.DataFrame({name: values}, epochs).astype(logger.history[name].dtypes)
+            self._written[name] = len(values)
 
 
 class ThrottledProgressBar(ProgressBar):
@@ -97,3 +105,8 @@ class ThrottledProgressBar(ProgressBar):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._show_metrics(trainer, pl_module)
         super().on_train_end(trainer, pl_module)
+
+
+def with_throttled_bar(callbacks: list[Callback]) -> list[Callback]:
+    """Return the callbacks with ours in the place of scvi-tools' progress bar."""
+    return [ThrottledProgressBar(each.refresh_rate) if type(each) is ProgressBar else each for each in callbacks]

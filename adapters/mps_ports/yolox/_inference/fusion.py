@@ -13,12 +13,12 @@ from torch import Tensor, fx, nn
 
 from mps_ops.images import Conv, conv2d, pyramid_pool, separable_conv2d
 
-from ..._fallback import NotCovered
+from ..._core.fallback import NotCovered
 from .decoding import decode
-from .layers import Block, activation_of, doubles, layer_of, pyramid_window
+from .layers import Block, activation_of, is_nearest_2x, layer_of, pyramid_window
 
 # What may stay in the graph as it is. None of it changes a tensor in place, so the order of the nodes is free.
-_HARMLESS = (torch.cat, operator.add, operator.getitem, getattr, decode, "flatten", "permute", "sigmoid", "type")
+_PURE_CALLS = (torch.cat, operator.add, operator.getitem, getattr, decode, "flatten", "permute", "sigmoid", "type")
 
 
 def _upsample(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -30,7 +30,7 @@ def _upsample(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _empty_concatenation(x: Tensor, convs: Sequence[Conv], scale: int, channels: int) -> Tensor:
-    """Return room for ``channels`` channels of the size that ``x`` has after ``convs`` and upsampling by ``scale``."""
+    """Allocate ``channels`` channels of the size that ``x`` has after ``convs`` and upsampling by ``scale``."""
     shape: tuple[int, ...] = x.shape
     for conv in convs:
         shape = conv.output_shape(shape)
@@ -78,7 +78,7 @@ class _Rewriter:
         """Return the number of channels of a node's result, or 0 if that is not known."""
         target = getattr(node, "target", None)
         if target in (conv2d, separable_conv2d):
-            return int(self._block(node).conv.out_channels)
+            return len(self._block(node).conv.weight)
         if target is _empty_concatenation:
             return int(node.args[-1])
         if target in (_upsample, pyramid_pool):
@@ -88,7 +88,7 @@ class _Rewriter:
     def fuse_layers(self) -> None:
         """Join each convolution with its BatchNorm and activation, and replace each upsampling."""
         for node in list(self.graph.nodes):
-            if doubles(layer := layer_of(self.model, node)):
+            if is_nearest_2x(layer := layer_of(self.model, node)):
                 self._replace([node], _upsample, node.args[0])
             if not isinstance(layer, nn.Conv2d):
                 continue
@@ -120,9 +120,9 @@ class _Rewriter:
         """Let a convolution add the shortcut that its result is summed with."""
         for node in list(self.graph.nodes):
             for conv, shortcut in itertools.permutations(node.args if node.target is operator.add else (), 2):
-                is_free = getattr(conv, "target", None) in (conv2d, separable_conv2d) and not conv.kwargs
+                can_fuse = getattr(conv, "target", None) in (conv2d, separable_conv2d) and not conv.kwargs
                 if (
-                    is_free
+                    can_fuse
                     and conv is not shortcut
                     and _only_user(conv)
                     and self._channels(conv) == self._channels(shortcut)
@@ -173,7 +173,7 @@ class _Rewriter:
             if layer := layer_of(self.model, node):
                 raise NotCovered(f"it uses a {type(layer).__name__} in a way that YOLOX does not")
             is_ours = node.target in (conv2d, separable_conv2d, pyramid_pool, _upsample)
-            if node.op.startswith("call_") and not is_ours and (node.target not in _HARMLESS or "out" in node.kwargs):
+            if node.op.startswith("call_") and not is_ours and (node.target not in _PURE_CALLS or "out" in node.kwargs):
                 raise NotCovered(f"it calls {getattr(node.target, '__name__', node.target)}, which YOLOX does not")
 
 

@@ -6,13 +6,18 @@ from torch import fx, nn
 
 from mps_ops.images import Conv, Epilogue
 
-from ..._fallback import require_covered
+from ..._core.fallback import require_covered
 
 
 def _both_axes(setting: object) -> Any:
     """Return the one value that a setting has along the height and the width, or None if they differ."""
     values = set(setting) if isinstance(setting, tuple | list) else {setting}
     return values.pop() if len(values) == 1 else None
+
+
+def _first(setting: Any) -> int:
+    """Return a setting along the height. A program may have replaced torch's pair by one number."""
+    return setting if isinstance(setting, int) else setting[0]
 
 
 class Block(NamedTuple):
@@ -26,17 +31,17 @@ class Block(NamedTuple):
     def check(self) -> None:
         """Raise ``NotCovered`` unless ``read`` describes these layers fully."""
         conv, norm = self.conv, self.norm
-        is_square = all(isinstance(_both_axes(size), int) for size in (conv.kernel_size, conv.stride, conv.padding))
+        is_square = all(
+            isinstance(_both_axes(size), int) for size in (conv.weight.shape[2:], conv.stride, conv.padding)
+        )
         is_usual = is_square and _both_axes(conv.dilation) == 1 and conv.padding_mode == "zeros"
         require_covered(is_usual and len(conv._parameters) == 2, "a convolution has settings that YOLOX's do not have")
         if norm is not None:
-            require_covered(norm.running_var is not None, "a BatchNorm uses batch statistics")
-            has_usual_tensors = norm.affine and len(norm._parameters) == 2 and conv.bias is None
-            require_covered(has_usual_tensors, "a BatchNorm has no weights, or follows a bias")
-
-    def tables(self) -> list[dict[str, Any]]:
-        """Return the dictionaries in which the layers hold their tensors."""
-        return [self.conv._parameters, *(() if self.norm is None else (self.norm._parameters, self.norm._buffers))]
+            require_covered(
+                norm.running_var is not None and norm.running_mean is not None, "a BatchNorm uses batch statistics"
+            )
+            has_usual_tensors = len(norm._parameters) == 2 and norm.weight is not None and norm.bias is not None
+            require_covered(has_usual_tensors and conv.bias is None, "a BatchNorm has no weights, or follows a bias")
 
     def read(self) -> Conv:
         """Return the tensors that the layers hold now. It skips ``getattr``, which is slow on a module."""
@@ -48,7 +53,7 @@ class Block(NamedTuple):
             learned, running = norm._parameters, norm._buffers
             tensors = learned["weight"], learned["bias"], running["running_mean"], running["running_var"]
             epilogue = Epilogue(activation, tensors, norm.eps)
-        return Conv(conv._parameters["weight"], conv.stride[0], conv.padding[0], conv.groups, epilogue, plans)
+        return Conv(conv._parameters["weight"], _first(conv.stride), _first(conv.padding), conv.groups, epilogue, plans)
 
 
 def layer_of(model: nn.Module, node: fx.Node | None) -> nn.Module | None:
@@ -79,6 +84,10 @@ def pyramid_window(layer: nn.Module | None) -> int | None:
     return window if (stride, dilation) == (1, 1) and padding is not None and window == 2 * padding + 1 else None
 
 
-def doubles(layer: nn.Module | None) -> bool:
+def is_nearest_2x(layer: nn.Module | None) -> bool:
     """Return whether a layer repeats each pixel twice along both axes."""
-    return isinstance(layer, nn.Upsample) and layer.mode == "nearest" and _both_axes(layer.scale_factor) == 2
+    return (
+        isinstance(layer, nn.Upsample)
+        and layer.mode == "nearest"
+        and (layer.size, _both_axes(layer.scale_factor)) == (None, 2)
+    )

@@ -1,90 +1,93 @@
 """Decide, call by call, whether a ported model runs its fused graph or its own ``forward``."""
 
 from typing import Any, cast
-from unittest.mock import ANY
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from ..._fallback import NotCovered, report_fallback, require_covered
-from ..._hooks import has_global_hooks
-from ..._wrapping import Method
+from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
+from ..._core.guard import Snapshot, is_original
+from ..._core.parity import check_once, isolated, require_parity, stock_copy
+from ..._core.private import require_private
+from ..._core.wrapping import Method
+from .._upstream import count_dispatch_modes
 from .fusion import fuse
+from .layers import Block
 from .replay import Replayer
 from .tracing import SIZE_ATTRIBUTES, trace
 
 # The attribute in which a model keeps its ``_Prepared``. Copies and pickles leave it out.
 ATTRIBUTE = "_prepared_for_inference"
+# A forward pass leaves the levels' sizes on the head, and in training their grids. Neither is a change of the model.
+_IGNORED = (ATTRIBUTE, *SIZE_ATTRIBUTES, "grids")
 
 
-def _settings(module: nn.Module) -> dict[str, object]:
-    """Return what equals ``vars(module)`` until an attribute or a submodule is replaced.
+def _check_parity(model: Any, function: Method, blocks: list[Block], channels: int, dtype: torch.dtype) -> None:
+    """Compare a model's fused graph with upstream's code, on a copy of the model on the CPU."""
+    cpu, strides = torch.device("cpu"), model.head.strides
+    with isolated(cpu):
+        twin = stock_copy(model, dtype)
+    twins = dict(zip(model.modules(), twin.modules(), strict=True)).get
 
-    The dictionaries of tensors and of hooks are the module's own objects, so changes inside them do not count.
-    """
-    return vars(module) | {"_modules": dict(module._modules)}
+    def ours(_: nn.Module, x: Tensor) -> Any:
+        convs = [block._replace(conv=twins(block.conv), norm=twins(block.norm), plans={}).read() for block in blocks]
+        return function(convs, x, strides)[0]
+
+    def run(forward: Method) -> Any:
+        result = forward(twin, 255 * torch.rand(1, channels, 2 * max(strides), 3 * max(strides), dtype=dtype))
+        # Each column is judged apart, since boxes in pixels would hide an error in the scores.
+        return tree_map_only(Tensor, lambda each: each.unbind(2) if each.dim() == 3 else each, result)
+
+    require_parity(lambda: run(ours), lambda: run(type(twin).forward), 1e-5, cpu)
+
+
+def _checked_replayer(model: nn.Module, channels: int) -> Replayer:
+    """Trace and fuse a model for images with this many channels, or raise ``NotCovered``."""
+    require_private(count_dispatch_modes)
+    function, blocks = fuse(model, trace(model))
+    try:
+        _check_parity(model, function, blocks, channels, torch.float32)
+    except NotCovered:
+        # A deep network can magnify rounding errors. float64 rules those out, but takes twice the memory.
+        _check_parity(model, function, blocks, channels, torch.float64)
+    return Replayer(function, blocks)
 
 
 class _Prepared:
-    """A model's fused graph, which serves for as long as the model's structure and settings stay as they are.
-
-    The graph reads the layers' own tensors in each call, so it cannot miss a change of the weights.
-    """
+    """A model's fused graph, which serves until anything changes but the values of the model's tensors."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._head = cast(Any, model.head)
-        require_covered(hasattr(self._head, "strides"), "its head is no longer a YOLOX head")
-        self._inner = list(model.modules())[1:]
-        self.updates_statistics = any(isinstance(inner, nn.BatchNorm2d) and inner.training for inner in self._inner)
-        self._hooks = [hooks for inner in self._inner for hooks in (inner._forward_hooks, inner._forward_pre_hooks)]
-        self._settings = [_settings(model) | {ATTRIBUTE: ANY}, *map(_settings, self._inner)]
-        self._head_settings = self._settings[1 + self._inner.index(self._head)]
-        self._ignore_sizes()
-        self._fused: Replayer | str | None = None  # A text says why there is none.
+        self.snapshot = Snapshot(model, _IGNORED, backward=False)
+        self.updates_statistics = any(isinstance(each, nn.BatchNorm2d) and each.training for each in model.modules())
 
-    def _ignore_sizes(self) -> None:
-        """Each forward pass leaves the sizes of the levels on the head, which is no change of the model."""
-        self._head_settings.update({name: ANY for name in SIZE_ATTRIBUTES if name in vars(self._head)})
-
-    def is_current(self, model: nn.Module) -> bool:
-        """Return whether the model is still the one that was prepared."""
-        try:
-            return self._settings == [vars(model), *map(vars, self._inner)]
-        except (RuntimeError, ValueError):  # An attribute that is a tensor or an array has been replaced.
-            return False
-
-    def drop_stale_recording(self) -> None:
-        """Free what was kept for a replay, if the weights have moved since."""
-        if isinstance(self._fused, Replayer):
-            self._fused.drop_if_stale()
-
-    def run(self, model: nn.Module, x: Tensor) -> Any:
-        """Return ``model.forward(x)``.
+    def run(self, upstream: Method, model: nn.Module, x: Tensor) -> Any:
+        """Return ``upstream(model, x)``.
 
         Raises:
             NotCovered: If the model's own code must run.
         """
-        is_hooked = has_global_hooks(backward=False) or any(self._hooks)
-        require_covered(not is_hooked, "one of its layers has a forward hook")
+        cls, head = type(model), cast(Any, model.head)
+        require_covered(is_original(cls, "forward", upstream), f"{cls.__name__}.forward has been replaced")
+        require_covered(hasattr(head, "strides"), "its head is no longer a YOLOX head")
         is_covered_dtype = x.dtype in (torch.float32, torch.float16) and not torch.is_autocast_enabled(x.device.type)
         require_covered(is_covered_dtype, "it runs under autocast, or in another type than float32 or float16")
-        step = max(self._head.strides)
-        is_whole = x.dim() == 4 and x.numel() and x.shape[2] % step == x.shape[3] % step == 0
-        require_covered(is_whole, f"its input is no batch of images whose sides are multiples of {step}")
-        if self._fused is None:
-            try:
-                self._fused = Replayer(*fuse(model, trace(model)))
-            except NotCovered as reason:
-                self._fused = str(reason)
-        if isinstance(self._fused, str):
-            raise NotCovered(self._fused)
+        step = max(head.strides)
+        fits_strides = x.dim() == 4 and x.numel() and x.shape[2] % step == x.shape[3] % step == 0
+        require_covered(fits_strides, f"its input is no batch of images whose sides are multiples of {step}")
+        replayer = check_once(self, x.shape[1], lambda: _checked_replayer(model, x.shape[1]))
         try:
-            result, attributes = self._fused(x, self._head.strides)
-        except TypeError as error:
-            raise NotCovered("its tensors are not all of one type") from error
-        vars(self._head).update(attributes)
-        self._ignore_sizes()
+            result, attributes = replayer(x, head.strides)
+        except (TypeError, ValueError) as error:
+            raise NotCovered("its tensors differ in type or device, or their shapes do not fit together") from error
+        vars(head).update(attributes)
         return result
+
+
+def drop_if_stale(model: nn.Module) -> None:
+    """Free a model's fused graph, with its recording and its references to the weights, if the model has changed."""
+    if (prepared := vars(model).get(ATTRIBUTE)) and not prepared.snapshot.is_current():
+        vars(model).pop(ATTRIBUTE, None)
 
 
 def predict(upstream: Method, model: nn.Module, x: Tensor) -> Any:
@@ -95,15 +98,20 @@ def predict(upstream: Method, model: nn.Module, x: Tensor) -> Any:
         model: A model in eval mode, of whose result nothing wants the gradients.
         x: The images, on a GPU.
     """
-    prepared = vars(model).get(ATTRIBUTE)
-    try:
-        if prepared is None or not prepared.is_current(model):
-            prepared = vars(model)[ATTRIBUTE] = _Prepared(model)
+    drop_if_stale(model)
+    prepared = vars(model).get(ATTRIBUTE) or vars(model).setdefault(ATTRIBUTE, _Prepared(model))
+    if prepared.updates_statistics:
         # A call that recomputes BatchNorm's statistics is no prediction, so it has no fallback to report.
-        return upstream(model, x) if prepared.updates_statistics else prepared.run(model, x)
+        return upstream(model, x)
+    work = f"Inference with {type(model).__name__}"
+    try:
+        result = prepared.run(upstream, model, x)
     except NotCovered as error:
         reason = str(error)
+    else:
+        report_fast_path("yolox", work, "one graph of fused layers")
+        return result
     # If the input is wrong, this raises upstream's error, and there is no fallback to report.
     result = upstream(model, x)
-    report_fallback("yolox", f"Inference with {type(model).__name__}", reason)
+    report_fallback("yolox", work, reason)
     return result

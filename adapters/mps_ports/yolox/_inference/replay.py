@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mps_ops.runtime import Recording
 
+from .._upstream import count_dispatch_modes
 from .layers import Block
 
 # A recording keeps every layer's result. A call with more bytes of those waits for the GPU, and would gain nothing.
@@ -21,13 +22,14 @@ class _Recorded(NamedTuple):
 
     recording: Recording
     call: Hashable
-    weights: list[object]
     x: Tensor
     results: tuple[list[Any], Any]
 
 
 class Replayer:
     """Runs a fused graph, and records it when two calls in a row are alike. It keeps the latest recording.
+
+    A recording reads the memory that the weights had then, so the caller must drop the replayer if the model changes.
 
     Args:
         function: The graph, as ``fuse`` returns it.
@@ -36,7 +38,6 @@ class Replayer:
 
     def __init__(self, function: Callable[..., Any], blocks: Sequence[Block]) -> None:
         self._function, self._blocks = function, blocks
-        self._tables = [table for block in blocks for table in block.tables()]
         self._recorded: _Recorded | None = None
         self._last_call: Hashable = None
         self._too_large: Hashable = None
@@ -44,15 +45,6 @@ class Replayer:
 
     def _run(self, x: Tensor, strides: Sequence[int]) -> Any:
         return self._function([block.read() for block in self._blocks], x, strides)
-
-    def _weights(self) -> list[object]:
-        """Describe the layers' tensors, apart from their values, which a recording reads anew each time."""
-        return [
-            (id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            for table in self._tables
-            for tensor in table.values()
-            if tensor is not None
-        ]
 
     def _record(self, call: Hashable, x: Tensor, strides: Sequence[int]) -> Any:
         recording = Recording(_MAX_BYTES)
@@ -64,31 +56,23 @@ class Replayer:
         if not recording.is_complete:
             self._too_large = call
             return result
-        self._recorded = _Recorded(recording, call, self._weights(), x, tree_flatten(result))
+        self._recorded = _Recorded(recording, call, x, tree_flatten(result))
         return _copied(*self._recorded.results)
-
-    def drop_if_stale(self) -> None:
-        """Free the recording's memory if the layers' tensors are no longer those that it reads."""
-        with self._lock:
-            if self._recorded and self._recorded.weights != self._weights():
-                self._recorded = None
 
     def __call__(self, x: Tensor, strides: Sequence[int]) -> Any:
         """Return what the graph gives for these images and strides."""
         # A mode that watches torch's operators, such as a counter, should see the usual ones.
-        if torch._C._len_torch_dispatch_stack():
+        if count_dispatch_modes():
             return self._run(x, strides)
         # Only launches on one stream are sure to use the recording's tensors in turn.
         call = x.shape, x.dtype, x.device, tuple(strides), torch.cuda.current_stream(x.device) if x.is_cuda else None
         with self._lock:
             is_repeated, self._last_call = call == self._last_call, call
             if (recorded := self._recorded) and recorded.call == call:
-                if recorded.weights == self._weights():
-                    recorded.x.copy_(x)
-                    recorded.recording.replay()
-                    return _copied(*recorded.results)
-                self._recorded = None
-            elif is_repeated and call != self._too_large:
+                recorded.x.copy_(x)
+                recorded.recording.replay()
+                return _copied(*recorded.results)
+            if is_repeated and call != self._too_large:
                 return self._record(call, x, strides)
         return self._run(x, strides)
 

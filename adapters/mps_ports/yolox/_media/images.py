@@ -18,7 +18,7 @@ pillow_heif.register_heif_opener()
 
 FilePath = str | os.PathLike[str]
 ImageSource = FilePath | Image.Image | np.ndarray | Tensor
-# The bits that cameras fill of a 16-bit pixel.
+# The bit depths that cameras store in a 16-bit pixel.
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 # Bicubic resizing takes floats from 0 to 1 this far out of that range, at a sharp edge.
 _OVERSHOOT = 0.25

@@ -14,7 +14,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from ..._folders import first_few, is_litter, walk
+from ..._core.fallback import PortWarning
+from ..._core.folders import first_few, is_system_file, walk
 from .images import FilePath, ImageSource, count_pages, is_named_like_image, read_pages, read_rgb
 from .video import Video, is_named_like_video
 
@@ -54,12 +55,12 @@ def is_video(path: Path) -> bool:
 
 
 def _matches(pattern: FilePath) -> list[Path]:
-    """Return the sorted files that match a glob, without the system's litter."""
+    """Return the sorted files that match a glob, without system files."""
     # Unlike pathlib's, this glob takes absolute patterns, and leaves out hidden files.
     found = sorted(map(Path, glob.iglob(os.fspath(pattern), recursive=True)))  # noqa: PTH207
     if not found:
         raise FileNotFoundError(f"Cannot read {pattern}: there is no such file or folder, and no file matches it.")
-    return [file for file in found if not file.is_dir() and not is_litter(file.name)]
+    return [file for file in found if not file.is_dir() and not is_system_file(file.name)]
 
 
 def _files(path: FilePath) -> list[Path]:
@@ -70,7 +71,7 @@ def _files(path: FilePath) -> list[Path]:
         by_reason[reason or (None if is_wanted else "not named like an image or a video")].append(file)
     files = by_reason.pop(None, [])
     for reason, skipped in by_reason.items():
-        warnings.warn(f"Skipped ({reason}): {first_few(skipped)}", stacklevel=2)
+        warnings.warn(f"Skipped ({reason}): {first_few(skipped)}", PortWarning, stacklevel=2)
     return files
 
 
@@ -79,7 +80,7 @@ def _leaving_out_faults() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        warnings.warn(f"{error} It is left out.", stacklevel=3)
+        warnings.warn(f"{error} It is left out.", PortWarning, stacklevel=3)
 
 
 def first_frame(source: ImageSource, keep_pixels: bool) -> Frame:
@@ -90,7 +91,11 @@ def first_frame(source: ImageSource, keep_pixels: bool) -> Frame:
     if is_named_like_video(path) and path.is_file():
         raise ValueError(f"{path} is a video, not an image. Detector.stream gives a result for each of its frames.")
     if (pages := count_pages(path)) > 1:
-        warnings.warn(f"{path} has {pages} pages, and only the first is used. Detector.stream gives all.", stacklevel=2)
+        warnings.warn(
+            f"{path} has {pages} pages, and only the first is used. Detector.stream gives all.",
+            PortWarning,
+            stacklevel=2,
+        )
     return read_rgb(path), {"path": path}
 
 

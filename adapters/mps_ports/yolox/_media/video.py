@@ -8,6 +8,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from ..._core.fallback import PortWarning
+
 _SUFFIXES = (".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
 
 
@@ -55,7 +57,7 @@ class Video:
             self._capture.release()
         if count < self.length:
             message = f"Only {count} of the {self.length} frames that {self._path} declares could be read."
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, PortWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def writer(self, path: Path) -> Iterator[Callable[[np.ndarray], object]]:

@@ -11,7 +11,9 @@ class Request(NamedTuple):
         counts: ``"X"``, ``"raw"`` or the name of a layer.
         table: The name of a table in a SpatialData store.
         bin_size: The side of a Visium HD bin, in µm.
-        prefers_x: Whether counts in ``X`` are used even if a layer or ``raw`` holds other counts.
+        prefers_x: Whether counts in ``X`` are used even if a layer or ``raw`` holds other counts. The tutorials' own
+            downloads are read that way.
+        keeps_all: Whether to read the other matrices too: the layers, ``raw``, ``obsp``, ``varm`` and ``varp``.
     """
 
     option: str
@@ -19,6 +21,7 @@ class Request(NamedTuple):
     table: str | None = None
     bin_size: int | None = None
     prefers_x: bool = False
+    keeps_all: bool = False
 
     @property
     def bin_name(self) -> str:

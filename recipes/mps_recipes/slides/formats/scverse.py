@@ -141,6 +141,40 @@ def _read_without_large_images(group: Group) -> dict[str, Any]:
     return {name: (_read_without_large_images if is_mapping(item) else read_elem)(item) for name, item in items.items()}
 
 
+def _stored_bytes(item: Any) -> int:
+    if hasattr(item, "keys"):
+        return sum(_stored_bytes(item[name]) for name in item)
+    return math.prod(item.shape or ()) * item.dtype.itemsize
+
+
+def _add_other_matrices(adata: AnnData, group: Group, counts: str) -> None:
+    """Read what is stored beside the matrix ``counts``. An ``X`` that is not that one becomes the layer ``X_input``."""
+    matrices = [path for path, _ in _matrices(group).values()]
+    chosen = _matrices(group)[counts][0]
+    paths = [path for path in (*matrices, "obsp", "varm", "varp") if path in group and path != "raw/X"]
+    paths = [path for path in paths if (path, chosen) != ("X", "X")]
+    if chosen == "raw/X" and not read_elem(group["var"]).index.equals(adata.var_names):
+        print("Warning: raw has other genes than X, so X, its layers and its var are left out of the result.")
+        paths = [path for path in paths if path == "obsp"]
+    elif chosen == "raw/X":
+        adata.var = adata.var.assign(**{name: column.array for name, column in read_elem(group["var"]).items()})
+    elif "raw/X" in matrices:
+        paths.append("raw")
+    try:
+        require_memory("Keeping the other matrices", sum(_stored_bytes(group[path]) for path in paths), "")
+    except MemoryError as error:
+        print(f"Warning: {str(error).strip()} They are left out of the result.")
+        return
+    for path in paths:
+        if path == "raw":
+            adata.raw = AnnData(read_elem(group["raw/X"]), var=read_elem(group["raw/var"]))
+        elif path in matrices:
+            name = "X_input" if path == "X" else path.removeprefix("layers/")
+            adata.layers[name] = adata.X if path == chosen else read_elem(group[path])
+        else:
+            setattr(adata, path, read_elem(group[path]))
+
+
 def _shape_centres(store: Path, adata: AnnData) -> np.ndarray | None:
     """Return the centres of the shapes that a SpatialData table annotates, or None if it annotates none."""
     link = adata.uns.get("spatialdata_attrs")
@@ -167,6 +201,8 @@ def read(path: Path, request: Request) -> AnnData:
         name, counts = _choose_counts(group, request)
         parts = {key: _read_without_large_images(group[key]) for key in ("obsm", "uns") if key in group}
         adata = AnnData(counts.X, read_elem(group["obs"]), counts.var, **parts)
+        if request.keeps_all:
+            _add_other_matrices(adata, group, name)
     print(f"{path}: the counts are those in {name if name in ('X', 'raw', '.raw') else f'the layer {name}'}{where}.")
     if where and "spatial" not in adata.obsm and (centres := _shape_centres(path, adata)) is not None:
         adata.obsm["spatial"] = centres

@@ -21,7 +21,7 @@ from scipy import sparse
 
 from mps_ports.scvi import check_counts
 
-from ..._folders import is_litter
+from ..._folders import is_system_file
 from ..._limits import require_memory
 from ..._text import separator_of
 from ..subsets import subset
@@ -58,7 +58,7 @@ _FORMATS = (
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_litter(path.name)) if folder.is_dir() else []
+    return sorted(path for path in folder.iterdir() if not is_system_file(path.name)) if folder.is_dir() else []
 
 
 def _prefix(matrix: Path) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._limits import require_memory
 from .table import LabelledImage, Labels, finite_numbers
 
-# Labelling tools fill in the other fields carelessly or not at all, and all can be had from these.
+# Labelling tools fill in the other fields carelessly or not at all, and all of them follow from these.
 _REQUIRED_FIELDS = {
     "images": ("id", "file_name"),
     "annotations": ("image_id", "category_id", "bbox"),

@@ -67,7 +67,7 @@ def test_prediction_refuses_bad_images_but_takes_one_blank_among_others(make):
 def test_a_batch_that_cannot_fit_is_refused_before_the_first_step(make, monkeypatch):
     monkeypatch.setenv("MPS_PORTS_MEMORY_GB", "0.003")
     careamist = make(configuration(batch_size=6))
-    with pytest.raises(MemoryError, match=r"batch of 6 patches of \(8, 16, 16\) cannot fit.*batch_size of 2 or less"):
+    with pytest.raises(MemoryError, match=r"batch of 6 patches of \(8, 16, 16\) cannot fit.*batch_size=2 or less"):
         train(careamist)
     assert careamist.trainer.global_step == 0
     assert train(make(configuration(batch_size=2))).trainer.global_step == 2

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import prune
 
 import mps_sim
-from mps_ports._ported import upstream_class
+from mps_ports._core.ported import upstream_class
 from mps_ports.careamics import port
 from mps_ports.careamics._network import memory
 from mps_ports.careamics._prediction import predictor

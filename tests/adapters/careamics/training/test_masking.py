@@ -7,7 +7,7 @@ from careamics.lightning.modules.n2v_utils import N2VManipulate
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mps_ports._fallback import FALLBACKS
+from mps_ports._core.fallback import FALLBACKS
 from mps_ports.careamics import port
 from mps_ports.careamics._training import masking
 from mps_ports.careamics._training.blind_spots import MaskSettings
@@ -34,7 +34,7 @@ def assert_same_masks(stock, ported, batches, device):
 
 def forget_the_comparison_with_upstream(monkeypatch):
     """The port compares its masks with upstream's at first use. Make it do so again."""
-    monkeypatch.setattr(masking, "_matching_variants", {})
+    monkeypatch.setattr("mps_ports._core.parity._verdicts", {})
 
 
 # Each sample has so many overlapping patterns that torch would split upstream's assignment among its threads. The
@@ -81,7 +81,7 @@ def test_upstreams_code_runs_with_one_warning_where_ours_differs(mps, monkeypatc
     monkeypatch.setattr(masking, "_settings", lambda _: MaskSettings(False, 5.0, 3, None))
     assert_same_masks(*maskers(), torch.rand(2, 2, 1, 8, 16, 16), mps)
     assert caplog.text.count("Masking takes upstream's slower path") == 1
-    assert "other masks" in fallbacks()["Masking"]
+    assert "other results" in fallbacks()["Masking"]
 
 
 @pytest.mark.parametrize("algorithm", ["n2v", "n2v2"])

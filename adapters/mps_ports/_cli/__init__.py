@@ -1,0 +1,1 @@
+"""The commands ``mps-ports run`` and ``mps-ports doctor``."""

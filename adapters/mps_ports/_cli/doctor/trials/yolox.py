@@ -1,0 +1,43 @@
+"""A YOLOX head's loss, gradients and decoding, and the postprocessing."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core.extras import exists
+from ....yolox import port, postprocess
+from . import NoTrial, Work
+
+_IMAGES, _SIDE, _CLASSES, _BOXES = 4, 192, 8, 6
+WORK = f"a head's loss, gradients and decoding, and postprocess, for {_IMAGES} images of {_SIDE} × {_SIDE}"
+TOLERANCE = 1e-3
+
+
+def _step(head: Any, finish: Any, labels: Tensor, prediction: Tensor, *features: Tensor) -> list[Tensor]:
+    loss = head.train()(features, labels, labels.new_zeros(_IMAGES, 3, _SIDE, _SIDE))[0]
+    head.zero_grad()
+    loss.backward()
+    # Part by part, or the largest gradient would hide an error in the others.
+    parts = head.stems, head.cls_preds, head.reg_preds, head.obj_preds
+    gradients = [torch.cat([weight.grad.flatten() for weight in part.parameters()]) for part in parts]
+    with torch.no_grad():
+        # An untrained head's scores are all but tied, so postprocess gets a prediction of its own.
+        return [loss, *gradients, head.eval()(features), torch.cat(finish(prediction.clone(), _CLASSES, 0.5))]
+
+
+def prepare(device: torch.device) -> tuple[Work, Work]:
+    """Return stock's work on the CPU, and the port's on ``device``."""
+    if not exists("yolox"):
+        raise NoTrial("PeekingDuck's copy of YOLOX cannot train; the trial needs the yolox extra")
+    from yolox import models, utils
+
+    head = (getattr(models, "YoloxHead", None) or models.YOLOXHead)(_CLASSES, 1 / 16)
+    labels = torch.rand(_IMAGES, _BOXES, 5) * torch.tensor([_CLASSES, _SIDE - 40, _SIDE - 40, 30, 30])
+    labels = labels.floor() + torch.tensor([0, 20.3, 20.3, 16, 16])
+    prediction = torch.rand(_IMAGES, 500, 5 + _CLASSES)
+    prediction[..., :4] = 64 + prediction[..., :4] * 64
+    inputs = labels, prediction, *(torch.randn(_IMAGES, 2 * n, _SIDE // n, _SIDE // n) for n in head.strides)
+    ported, moved = port(copy.deepcopy(head)).to(device), [tensor.to(device) for tensor in inputs]
+    return lambda: _step(head, utils.postprocess, *inputs), lambda: _step(ported, postprocess, *moved)

@@ -1,0 +1,1 @@
+"""What all ports share: patching, the guard, the parity check, fallbacks, files and memory."""

@@ -1,0 +1,47 @@
+"""The private names of CAREamics, Lightning and torch that the port uses.
+
+Each function raises ``NotCovered`` if this release lacks its name, which costs a fast path and not the import.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._core.private import require_attributes
+
+# The decoder's method that joins the upsampled features with a skip connection.
+INTERLEAVE = "_interleave"
+# The method in which a BatchNorm refuses an input with another number of axes.
+CHECK_INPUT_DIM = "_check_input_dim"
+# The methods through which a CAREamist is given our tiles.
+_TILING_METHODS = ("_build_predict_datamodule", "_get_default_ckpt")
+
+
+def _read(target: object, name: str) -> Any:
+    require_attributes(target, name)
+    return getattr(target, name)
+
+
+def interleave(decoder: Any, upsampled: Tensor, skip: Tensor) -> Tensor:
+    """Concatenate the channels of two feature maps, group by group."""
+    return _read(decoder, INTERLEAVE)(upsampled, skip, decoder.groups)
+
+
+def running_hook(module: object) -> str | None:
+    """Return the name of the hook that Lightning is running on a module."""
+    return _read(module, "_current_fx_name")
+
+
+def image_sources(datamodule: object) -> object:
+    """Return the object in which a data module keeps its arrays or paths, such as ``train_data``."""
+    return _read(datamodule, "_data")
+
+
+def array_in_memory(image_stack: object) -> object:
+    """Return an image's array, or None if it is not known to be in memory. Nothing is raised."""
+    return getattr(image_stack, "_data", None)
+
+
+def require_tiling_methods(careamist: object) -> None:
+    """Check for the private methods that ``CAREamistMPS`` overrides or calls, on a ``super()`` of it."""
+    require_attributes(careamist, *_TILING_METHODS)

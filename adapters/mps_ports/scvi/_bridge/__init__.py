@@ -1,1 +1,0 @@
-"""Translate between upstream's objects and the op core: the model, the guide, the optimiser and the export."""

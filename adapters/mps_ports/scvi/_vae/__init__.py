@@ -1,1 +1,0 @@
-"""The fused training step of scVI, within scvi-tools' own trainer."""
