@@ -11,7 +11,7 @@ _USER_ERRORS = (ValueError, OSError, FloatingPointError, ImportError, MemoryErro
 def main() -> None:
     """Run the recipe that the command line names."""
     try:
-        require("recipes", "typer", "matplotlib", "pooch", "psutil", "tqdm")
+        require("recipes", "typer", "filelock", "matplotlib", "pooch", "psutil", "tqdm")
         from ._cli import app
 
         app(prog_name="mps-recipes")

@@ -47,6 +47,7 @@ class Checkpoints:
         self._holds_earlier_run = not resume
         if resume and not self.path.exists():
             raise FileNotFoundError(f"There is nothing to resume: {self.path} does not exist.")
+        run.can_resume = resume
 
     def load(self) -> dict[str, Any] | None:
         """Return the checkpoint to resume from, on the CPU, or None for a new run. It runs no code from the file.

@@ -8,6 +8,9 @@ from ._folders import walk
 
 # The folder among the results to which a new run moves the checkpoints of an earlier one.
 EARLIER_RUNS = "earlier-runs"
+METRICS = "metrics.json"
+# The names under which the metrics of other recipes stay in the folder.
+OTHER_METRICS = "metrics-of-*.json"
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -30,7 +33,7 @@ class Inputs:
     def __init__(self, out: Path, outputs: Iterable[str]) -> None:
         self._out = out
         self._out_identity = _identity(out)
-        self._outputs = [*outputs, "metrics.json", EARLIER_RUNS]
+        self._outputs = [*outputs, METRICS, OTHER_METRICS, EARLIER_RUNS]
         self._paths: dict[tuple[int, int], Path] = {}
 
     def _is_output_name(self, name: str) -> bool:

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import TracebackType
 from typing import Self
 from unittest import mock
 
@@ -21,8 +22,10 @@ from mps_ops.runtime import is_out_of_memory
 from mps_ports.support import default_device, gpu_name, staged
 
 from ._folders import report_skipped, walk
-from ._inputs import Inputs
+from ._inputs import METRICS, Inputs
 from ._quiet import quiet_frameworks
+from ._results_folder import ResultsFolder, locked
+from ._stopping import stoppable
 from ._text import font_families
 
 
@@ -40,7 +43,9 @@ def _choose_device(name: str | None) -> torch.device:
 
 
 class Run:
-    """One run of a recipe. Use it as ``with Run(...) as run:``, which keeps the frameworks quiet inside the block.
+    """One run of a recipe. Use it as ``with Run(...) as run:``.
+
+    Inside the block, no other run can use the folder, SIGTERM acts as Ctrl-C does, and the frameworks are quiet.
 
     Args:
         recipe: The recipe's name on the command line.
@@ -54,10 +59,11 @@ class Run:
 
     Attributes:
         can_resume: Whether a checkpoint has been written, so that Ctrl-C ends with advice to use ``--resume``.
+        folder: What moves earlier results out of the way.
 
     Raises:
         ValueError: If this machine lacks the device, or an output would replace an input.
-        OSError: If the folder cannot be written to.
+        OSError: If the folder cannot be written to, or another run is writing to it.
     """
 
     def __init__(
@@ -85,23 +91,37 @@ class Run:
             tempfile.TemporaryFile(dir=self.out).close()
         except OSError as error:
             raise OSError(f"Cannot write to {self.out} ({error.strerror}). Choose another --out.") from error
-        self._inputs = Inputs(self.out, outputs)
+        self._outputs = list(outputs)
+        self._inputs = Inputs(self.out, self._outputs)
+        self.folder = ResultsFolder(self.out, recipe, self._inputs)
         self.protect(*inputs)
         plt.switch_backend("agg")
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(quiet_frameworks())
-        self._cleanup.enter_context(plt.rc_context({"font.family": font_families()}))
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(locked(self.out, "--out"))
+            self.folder.remove_unfinished(self._outputs)
+            cleanup.enter_context(stoppable())
+            cleanup.enter_context(quiet_frameworks())
+            cleanup.enter_context(plt.rc_context({"font.family": font_families()}))
+            self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._cleanup.close()
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         # Lightning turns Ctrl-C into SystemExit.
         if isinstance(error, KeyboardInterrupt | SystemExit) and self.can_resume:
             print("\nStopped. To resume from the last checkpoint, repeat the command with --resume.")
+        self._cleanup.__exit__(kind, error, traceback)
         # A MemoryError with a message already says what did not fit.
         if error and is_out_of_memory(error) and not (isinstance(error, MemoryError) and str(error)):
             raise MemoryError(f"The run on {self.device} ran out of memory. Try smaller batches or inputs.") from error
+
+    def lock(self, folder: Path, option: str) -> None:
+        """Keep other runs out of a further folder, which ``option`` names, until this one ends."""
+        if folder.resolve() != self.out.resolve():
+            self._cleanup.enter_context(locked(folder, option))
 
     def protect(self, *paths: Path | None) -> None:
         """Declare more inputs, such as those that another file names, so that no result can replace one.
@@ -212,12 +232,20 @@ class Run:
         if plt.get_fignums():
             save()
 
-    def finish(self, packages: list[str], **metrics: object) -> None:
+    def _keep_foreign_metrics(self) -> None:
+        if kept := self.folder.keep_foreign_metrics():
+            self.say(f"The folder's {METRICS} was not this recipe's, and is now {kept}.")
+
+    def finish(self, packages: list[str], *, failure: str | None = None, **metrics: object) -> None:
         """Write ``metrics.json``, and tell the user where the results are.
 
         Args:
             packages: The distributions whose versions to record, besides mps-ports and torch.
+            failure: A sentence that says which part of the work failed, if any did.
             **metrics: The recipe's own results, which must be JSON-serialisable.
+
+        Raises:
+            ValueError: If there is a ``failure``, once the file is written.
         """
         versions = {name: importlib.metadata.version(name) for name in ["mps-ports", "torch", *packages]}
         record = {
@@ -231,6 +259,9 @@ class Run:
             "versions": {"python": platform.python_version(), **versions},
             **metrics,
         }
-        with self.file("metrics.json") as path:
+        self._keep_foreign_metrics()
+        with self.file(METRICS) as path:
             path.write_text(json.dumps(record, indent=2) + "\n")
+        if failure:
+            raise ValueError(f"{failure} The other results are in {self.out.resolve()}")
         print(f"\nDone on {self.device}. The plots and results are in {self.out.resolve()}")

@@ -50,7 +50,7 @@ def test_quick_denoises_and_prints_only_its_own_steps(recipe, mps, capfd, caplog
     assert first_words == ["==", "==", "Patches", "==", "PSNR:", "Done"]
     assert (printed.err, caplog.messages) == ("", [])
     folder = Path("results/flywing-quick")
-    assert {path.name for path in folder.iterdir()} == RESULTS
+    assert {path.name for path in folder.glob("[!.]*")} == RESULTS
     metrics = json.loads((folder / "metrics.json").read_text())
     assert metrics["device"] == mps.type
     assert metrics["psnr_db"]["denoised"] > metrics["psnr_db"]["input"] + 4

@@ -68,7 +68,7 @@ def test_the_command_with_compiled_umap(tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_DISABLE_JIT")
     done = python("-m", "mps_recipes", "scvi-integration", "--quick", "--epochs", 1, "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    assert {path.name for path in tmp_path.iterdir()} == {*tutorial.OUTPUTS, "metrics.json"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {*tutorial.OUTPUTS, "metrics.json"}
 
 
 def test_a_users_file_gives_a_table_and_a_model_that_stock_loads(recipe, adata, capsys):
@@ -80,7 +80,7 @@ def test_a_users_file_gives_a_table_and_a_model_that_stock_loads(recipe, adata, 
     adata.write_h5ad("cells.h5ad")
     assert recipe(*OWN, "--labels-key", "cell_type", "--covariate", "lane", "--genes", 25) is None
     assert "1 cells have no count" in capsys.readouterr().out
-    assert {path.name for path in OUT.iterdir()} == {*tutorial.OUTPUTS, "metrics.json"}
+    assert {path.name for path in OUT.glob("[!.]*")} == {*tutorial.OUTPUTS, "metrics.json"}
     table, result = pd.read_csv(OUT / "latent.csv", keep_default_na=False), anndata.read_h5ad(OUT / "integrated.h5ad")
     assert table["cell"].tolist() == ["'=1+1", *adata.obs_names[1:59]]
     assert table["batch"].tolist() == adata.obs["batch"].tolist()[:59]
@@ -182,7 +182,7 @@ def test_bad_input_is_refused_before_training(recipe, adata, options, message):
     adata.obs["depth"], adata.obs["barcode"] = np.linspace(0, 1, 60), adata.obs_names
     adata.write_h5ad("cells.h5ad")
     assert message in recipe(*OWN, *options)
-    assert not list(OUT.iterdir())
+    assert not list(OUT.glob("[!.]*"))
 
 
 def test_a_result_never_replaces_the_input(recipe, adata):

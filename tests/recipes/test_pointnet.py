@@ -22,7 +22,7 @@ RESULTS = {"checkpoint.pt", "history.png", "metrics.json", "predictions.png"}
 
 def metrics(folder):
     """Check that the folder holds all results and nothing else, and return its metrics."""
-    assert {path.name for path in Path(folder).iterdir()} == RESULTS
+    assert {path.name for path in Path(folder).glob("[!.]*")} == RESULTS
     return json.loads((Path(folder) / "metrics.json").read_text())
 
 

@@ -1,14 +1,10 @@
 """A results folder that an earlier release wrote after one epoch is resumed. See tests/released/store.py."""
 
-import importlib.metadata
-import io
 import json
-import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from packaging.version import Version
 
 import released
 from helpers import needs
@@ -19,11 +15,9 @@ def resume(recipe):
     """Return a function that unpacks a run and trains its second epoch. It returns the metrics before and after."""
 
     def run(version, name, *options):
-        with tarfile.open(fileobj=io.BytesIO(released.read(version, f"recipes/{name}.tar.xz"))) as archive:
-            archive.extractall(filter="data")
+        command = released.unpack(version, name)
         before = json.loads(Path("out/metrics.json").read_text())
-        command = (name, *released.COMMANDS[name].split(), "--out=out", "--epochs=2", "--device=cpu")
-        assert recipe(*command, *(options or ["--resume"])) is None
+        assert recipe(*command, "--epochs=2", *(options or ["--resume"])) is None
         assert not Path("out/earlier-runs").exists()
         return before, json.loads(Path("out/metrics.json").read_text())
 
@@ -34,16 +28,10 @@ def adam_steps(optimizer):
     return {int(state["step"]) for state in optimizer["state"].values()}
 
 
-def skip_before(distribution, release):
-    """Skip a test whose fixture holds objects that an older release of a framework cannot read."""
-    if Version(importlib.metadata.version(distribution)) < Version(release):
-        pytest.skip(f"the run was stored with {distribution} {release}")
-
-
 @needs("careamics")
 @released.EACH_VERSION
 def test_flywing(resume, version):
-    skip_before("careamics", "0.3.5")
+    released.skip_before("careamics", "0.3.5")
     before, after = resume(version, "flywing")
     first, second = after["loss"]["training"]
     assert [first] == ([None] if version == 1 else before["loss"]["training"])
@@ -79,7 +67,7 @@ def test_yolox(resume, version):
 @released.EACH_VERSION
 def test_cell2location(resume, version, monkeypatch):
     """Version 1 kept the mapping's checkpoint in a folder of the user's, and mapped the empty location too."""
-    skip_before("pandas", "3")
+    released.skip_before("pandas", "3")
     monkeypatch.delattr("mps_recipes.slides.training.estimate_signatures")
     before, after = resume(version, "lymph-node", *(["--checkpoint=saved"] if version == 1 else []))
     assert after["locations"] == before["locations"] == (24 if version == 1 else 23)

@@ -88,7 +88,7 @@ def test_a_folder_with_a_bad_file(demo, quick, tmp_path, capsys):
         image.resize((256, 256)).convert("CMYK").save("a.jpg", quality=95)
     Path("bad.jpg").write_text("text")
     for _ in range(2):  # The second run finds the first one's results inside the folder.
-        assert demo("--path", tmp_path) is None
+        assert "not to their end: bad.jpg." in demo("--path", tmp_path)
     large, small, bad = read("out/detections.json")
     assert names(large) == names(small) == names(read(quick / "detections.json")[0])
     boxes = [torch.tensor([each["box"] for each in record["objects"]]) for record in (large, small)]
@@ -123,7 +123,7 @@ def test_a_folder_of_pages_photos_and_videos(demo, quick, capsys):
     writer.write(np.asarray(pictures[0]))
     writer.release()
     class_names = [part for name in ("$a_b_c$", "two\nlines", "Жé") for part in ("--class-name", name)]
-    assert demo("--path", "in", *class_names) is None
+    assert "a.jpg" in demo("--path", "in", *class_names)
     assert "notes.txt" in capsys.readouterr().out
     bad, *pages, photo, frame = read("out/detections.json")
     assert (bad["file"], [page["page"] for page in pages], frame["frame"]) == ("a.jpg", [0, 1, 2], 0)

@@ -1,10 +1,13 @@
 """What users stored with each release, in a folder for each version of our formats. ``store.py`` writes it."""
 
+import importlib.metadata
 import lzma
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 EACH_VERSION = pytest.mark.parametrize("version", [1, 2])
 
@@ -24,6 +27,19 @@ COMMANDS = {
 
 def path(version, name):
     return Path(__file__).parent / f"version_{version}" / name
+
+
+def unpack(version, recipe):
+    """Unpack a recipe's inputs and results into the working folder, and return the command that wrote them."""
+    with tarfile.open(path(version, f"recipes/{recipe}.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    return (recipe, *COMMANDS[recipe].split(), "--out=out", "--device=cpu")
+
+
+def skip_before(distribution, release):
+    """Skip a test whose fixture holds objects that an older release of a framework cannot read."""
+    if Version(importlib.metadata.version(distribution)) < Version(release):
+        pytest.skip(f"the run was stored with {distribution} {release}")
 
 
 def read(version, name):

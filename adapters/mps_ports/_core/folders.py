@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-# What macOS, Windows and Jupyter leave in folders, and what a killed run of ours does. All is in lower case.
+# What macOS, Windows and Jupyter leave in folders, and what a run of ours does. All is in lower case.
 _SYSTEM_FILES = {
     "$recycle.bin",
     ".ds_store",
     ".fseventsd",
     ".ipynb_checkpoints",
     ".localized",
+    ".mps-recipes.lock",
     ".spotlight-v100",
     ".temporaryitems",
     ".trashes",

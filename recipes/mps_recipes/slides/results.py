@@ -23,11 +23,11 @@ from .signature_files import NAME as SIGNATURES
 # The file that describes a run to ``--resume``, and the folder with each model's checkpoint.
 SETTINGS, STATE = "resume_settings.pt", "resume_state"
 MODELS = ("reference_model", "mapping_model", "reference_model_stopped", "mapping_model_stopped")
-_MAPS = ("abundance", "true_abundance", "spatial_qc", "dominant_type", "regions", "colocation")
+_MAPS = ("abundance", "true_abundance", "spatial_qc", "dominant_type", "regions", "colocation", "unexplained")
 OUTPUTS = (
     *(SETTINGS, STATE, *MODELS, SIGNATURES, "reference.h5ad", "spatial.h5ad", "gene_filter.png"),
     *("reference_loss.png", "reference_reconstruction.png", "reference_signatures.png"),
-    *("mapping_loss.png", "mapping_reconstruction.png", "abundance.csv", "proportions.csv"),
+    *("mapping_loss.png", "mapping_reconstruction.png", "abundance.csv", "proportions.csv", "report.html"),
     *("regions.csv", "region_cell_types.*", "colocation.csv", "colocation_cell_types.*", "expression_by_cell_type"),
     *(f"{name}{slide}.png" for name in _MAPS for slide in ("", "_[0-9]*")),
 )
@@ -37,6 +37,8 @@ _DIGITS = 5
 
 def checkpoints_of(run: Run, folder: Path | None, *, resume: bool) -> Checkpoints:
     """Return the run's checkpoints. With a checkpoint in the user's ``folder``, the results so far stay in place."""
+    if folder is not None:
+        run.lock(folder, "--checkpoint")
     if folder is not None and (folder / "model.pt").exists():
         if lacks_slide_settings(run.out / SIGNATURES, run.out / SETTINGS):
             Checkpoints(run, SETTINGS, resume=False).save({})

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TextIO, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from mps_ports.support import first_few
 from mps_ports.yolox import (
     Detections,
     Detector,
@@ -213,7 +214,8 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
 
     Raises:
         OSError: If a download fails, or a result cannot be written.
-        ValueError: If no image can be read, or the weights do not fit the options.
+        ValueError: If the weights do not fit the options, or a file cannot be read. The results of the other files
+            are written first.
     """
     if path is None and run.quick:
         path = shapes.write(run.out / "shapes", "demo", _QUICK_IMAGES, run.seed).image_folder
@@ -237,7 +239,7 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
                 _detect_in_images(run, detector, images, options, records)
             for video in videos:
                 _detect_in_video(run, detector, video, options, records)
-            if not records.images or (records.skipped and not path.is_dir()):
+            if not records.images:
                 raise ValueError(
                     f"None of the images in {path} could be read." if path.is_dir() else f"{path} is damaged."
                 )
@@ -245,4 +247,5 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
     summary = ", ".join(f"{count} {class_name}" for class_name, count in records.objects.most_common())
     print(f"Found: {summary or 'nothing'}")
     counts = {"images": records.images, "skipped": records.skipped, "objects": dict(records.objects)}
-    run.finish(["pixeltable-yolox"], **counts, **options._asdict())
+    failure = f"These files could not be read, or not to their end: {first_few(records.skipped)}."
+    run.finish(["pixeltable-yolox"], failure=failure if records.skipped else None, **counts, **options._asdict())

@@ -303,7 +303,6 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         )
         if earlier:
             trainer.restore(earlier)
-            run.can_resume = True
         _train(run, trainer, config, val, options.batch_size, record)
     with run.figures("training"):
         _plot(record.rows())

@@ -1,0 +1,102 @@
+"""What every recipe that trains does with its results folder. Each runs on the small inputs in tests/released."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import released
+from helpers import needs
+from mps_recipes._run import Run
+
+# Each recipe's extra, the file that it resumes from, and a result that it makes from the trained model.
+RECIPES = {
+    "flywing": ("careamics", "model.ckpt", "denoised.tif"),
+    "lymph-node": ("scvi", "resume_state/mapping/model.pt", "abundance.csv"),
+    "pointnet-classification": ("pyg", "checkpoint.pt", "predictions.png"),
+    "scvi-integration": ("scvi", "latest.pt", "latent.csv"),
+    "yolox-train": ("yolox", "latest_ckpt.pth", "training.png"),
+}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=needs(extra)) for name, (extra, *_) in RECIPES.items()])
+def command(request, recipe, monkeypatch):
+    """The command that resumes a finished run of one epoch, which is in the folder ``out``."""
+    name = request.param
+    if name == "flywing":
+        released.skip_before("careamics", "0.3.5")
+    elif name == "lymph-node":
+        released.skip_before("pandas", "3")
+    elif name == "scvi-integration":
+        monkeypatch.setattr("mps_recipes.integration.embedding._UMAP_EPOCHS", 2)
+    elif name == "yolox-train":
+        pytest.importorskip("yolox.config")
+    return (*released.unpack(2, name), "--resume")
+
+
+def start(out, name="test", outputs=()):
+    return Run(name, quick=True, device="cpu", out=out, seed=0, outputs=outputs)
+
+
+def test_a_second_run_is_refused_and_sigterm_leaves_a_run_that_resumes(recipe, command, monkeypatch, capsys):
+    save, saves, second_runs = torch.save, [], []
+
+    def save_and_stop(*arguments, **options):
+        saves.append(save(*arguments, **options))
+        if len(saves) == 2:
+            second_runs.append(recipe(*command))
+            signal.raise_signal(signal.SIGTERM)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", save_and_stop)
+        assert recipe(*command, "--epochs=3") == 128 + signal.SIGTERM
+    assert second_runs == ["Error: Another run is writing to out. Wait for it to end, or choose another --out."]
+    assert "repeat the command with --resume" in capsys.readouterr().out
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert not list(Path("out").rglob(".partial-*"))
+    assert recipe(*command, "--epochs=3") is None
+
+
+def test_a_kill_releases_the_folder_and_the_next_run_clears_its_unfinished_files(tmp_path):
+    script = """
+import sys, pathlib
+from mps_recipes._run import Run
+with Run("test", quick=True, device="cpu", out=pathlib.Path(sys.argv[1]), seed=0) as run:
+    with run.file("a.txt") as first, run.file("drawings/deep/b.txt"):
+        first.write_text("unfinished")
+        print(flush=True)
+        sys.stdin.read()
+"""
+    in_use = tmp_path / "another-run/.partial-abcdefgh"
+    in_use.mkdir(parents=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], **pipes) as process:
+        process.stdout.readline()
+        with pytest.raises(OSError, match="Another run"), start(tmp_path):
+            pytest.fail("Two runs share the folder.")
+        assert len(list(tmp_path.rglob(".partial-*"))) == 3
+        process.kill()
+    with start(tmp_path, outputs=["a.txt", "drawings"]):
+        assert list(tmp_path.rglob(".partial-*")) == [in_use]
+
+
+@needs("scvi")
+def test_two_runs_cannot_share_a_folder_of_checkpoints(recipe):
+    with start(Path("first")) as run:
+        run.lock(Path("saved"), "--checkpoint")
+        assert "choose another --checkpoint" in recipe("lymph-node", "--quick", "--checkpoint=saved")
+
+
+def test_the_metrics_of_another_recipe_or_of_the_user_are_kept(tmp_path):
+    (tmp_path / "metrics.json").write_text("mine")
+    for name in ("yolox-train", "yolox-eval", "yolox-eval"):
+        with start(tmp_path, name) as run:
+            run.finish([])
+    found = {path.name: json.loads(path.read_text())["recipe"] for path in tmp_path.glob("*.json")}
+    assert found == {"metrics.json": "yolox-eval", "metrics-of-yolox-train.json": "yolox-train"}
+    assert (tmp_path / "earlier-runs/1/metrics.json").read_text() == "mine"
