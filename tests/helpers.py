@@ -63,3 +63,13 @@ def python_with_mps(*arguments, **options):
     """Run a script, or ``-m`` and a module, in a new process that has the real or the simulated ``mps`` device."""
     simulator = () if sys.platform == "darwin" else ("-m", "mps_sim")
     return python(*simulator, *arguments, **options)
+
+
+class Touches:
+    """An object whose pickle creates a file when it is loaded, as a stand-in for code that must not run."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return open, (self.path, "w")

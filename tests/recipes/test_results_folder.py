@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import released
-from helpers import needs
+from helpers import Touches, needs
 from mps_recipes._run import Run
 
 # Each recipe's extra, the file that it resumes from, and a result that it makes from the trained model.
@@ -100,3 +100,12 @@ def test_the_metrics_of_another_recipe_or_of_the_user_are_kept(tmp_path):
     found = {path.name: json.loads(path.read_text())["recipe"] for path in tmp_path.glob("*.json")}
     assert found == {"metrics.json": "yolox-eval", "metrics-of-yolox-train.json": "yolox-train"}
     assert (tmp_path / "earlier-runs/1/metrics.json").read_text() == "mine"
+
+
+def test_no_code_in_a_checkpoint_runs(recipe, command):
+    path = Path("out", RECIPES[command[0]][1])
+    torch.save(torch.load(path, weights_only=False) | {"note": Touches("ran")}, path)
+    error = recipe(*command, "--epochs=1")
+    assert not Path("ran").exists()
+    # A model of scvi-tools may hold the user's own classes, so there an object that is not needed is passed over.
+    assert error is None if command[0] == "lymph-node" else "is not a checkpoint of this recipe" in error

@@ -8,6 +8,7 @@ from . import _compat, _old_pickles  # noqa: F401
 from ._all_models.counts import check_counts, row_totals
 from ._cell2location.names import storable_names, unused_name
 from ._cell2location.validation import checked_cells
+from ._saved_model import read_saved_model
 from ._scvi_model import SCVIMPS
 from ._training.history import ThrottledProgressBar
 
@@ -25,6 +26,7 @@ __all__ = [
     "check_counts",
     "checked_cells",
     "describe",
+    "read_saved_model",
     "row_totals",
     "storable_names",
     "unused_name",

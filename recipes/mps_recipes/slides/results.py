@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow
 import pyarrow.csv
-import torch
 from anndata import AnnData
 
-from mps_ports.scvi import storable_names, unused_name
+from mps_ports.scvi import read_saved_model, storable_names, unused_name
 
 from .._checkpoints import Checkpoints
 from .._old_checkpoints import lacks_slide_settings
@@ -64,8 +63,7 @@ def mapping_checkpoint(folder: Path) -> MappingCheckpoint | None:
     if not (path := folder / "model.pt").exists():
         return None
     try:
-        # It is a saved model of scvi-tools, which is always a pickle.
-        saved = torch.load(path, map_location="cpu", weights_only=False)["attr_dict"]
+        saved = read_saved_model(path)["attr_dict"]
         state = saved["checkpoint_"]
         return MappingCheckpoint(saved["cell_state_df_"], len(state["split"][0]), "schedule" in state)
     except Exception as error:  # A damaged file can fail in the zip reader, in pickle or in torch.

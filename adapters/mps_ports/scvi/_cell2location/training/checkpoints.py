@@ -17,8 +17,10 @@ from scvi import REGISTRY_KEYS
 from scvi.dataloaders import DataSplitter
 from scvi.model.base import BaseModelClass
 from scvi.train import PyroTrainingPlan
+from torch.utils._pytree import tree_leaves
 
 from ..._all_models.counts import row_totals
+from ..._saved_model import Unread, read_saved_model
 from ..._training.history import history_so_far, joined_history, logged_history
 from ..._upstream.pyro import waiting_states
 from ..guide import create_parameters, rows_to_start_from
@@ -108,12 +110,14 @@ class Checkpoints(Callback):
             return ValueError(f"{self._folder} {reason}. Choose another checkpoint_dir.")
 
         try:
-            content = torch.load(self._folder / _FILE, map_location="cpu", weights_only=False)
+            content = read_saved_model(self._folder / _FILE)
             tensors, attributes = content["model_state_dict"], content["attr_dict"]
         except Exception as error:
-            raise refuse(f"holds a {_FILE} that cannot be read ({error})") from error
+            raise refuse(f"holds a {_FILE} that cannot be read: it is damaged, or holds more than data") from error
         if not (state := attributes.get(ATTRIBUTE)):
             raise refuse("holds a saved model that is no checkpoint")
+        if any(isinstance(leaf, Unread) for leaf in tree_leaves([tensors, state, attributes["history_"]])):
+            raise refuse("holds a checkpoint with pickled objects, which could run code")
         if state["data"] != self._digest:
             raise refuse("holds a checkpoint of other rows, counts, categories or numbers of cells")
         if ("schedule" in state) != fast:
