@@ -7,9 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from ._digest import CONTENT
 from ._inputs import EARLIER_RUNS
 from ._run import Run
+
+
+def on_cpu(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint with its tensors on the CPU, so that its file opens on a machine without this device."""
+    return dict(tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(checkpoint)))
 
 
 class Checkpoints:
@@ -66,9 +73,9 @@ class Checkpoints:
             ) from error
 
     def save(self, checkpoint: Mapping[str, Any], name: str | None = None) -> None:
-        """Write ``checkpoint`` with ``torch.save``, as ``name`` or else as the latest one. See ``file``."""
+        """Write ``checkpoint`` with its tensors on the CPU, as ``name`` or else as the latest one. See ``file``."""
         with self.file(name) as path:
-            torch.save(checkpoint, path)
+            torch.save(on_cpu(checkpoint), path)
 
     @contextlib.contextmanager
     def file(self, name: str | None = None) -> Iterator[Path]:
@@ -107,18 +114,25 @@ class Checkpoints:
 
 
 def require_same(earlier: Mapping[str, object], current: Mapping[str, object]) -> None:
-    """Refuse to resume with other settings.
+    """Refuse to resume with other settings or other data.
 
     Args:
         earlier: The settings that the checkpoint stores. One that it lacks, being older, is not compared.
         current: This run's, under names that a user understands. Leave out the number of epochs, which may grow.
+            Put the digest of the data last, under the name ``CONTENT``, so that a more telling difference comes first.
 
     Raises:
         ValueError: If any differs.
     """
     for name, value in current.items():
-        if name in earlier and earlier[name] != value:
-            raise ValueError(f"Cannot resume with another {name}: it was {earlier[name]}, and is {value}.")
+        if name not in earlier or earlier[name] == value:
+            continue
+        if name == CONTENT:
+            raise ValueError(
+                "Cannot resume: the data has changed since the checkpoint was written. "
+                "Give the earlier data, or leave out --resume to start a new run."
+            )
+        raise ValueError(f"Cannot resume with another {name}: it was {earlier[name]}, and is {value}.")
 
 
 def require_epochs_left(done: int, epochs: int) -> None:

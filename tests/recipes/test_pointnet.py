@@ -93,7 +93,7 @@ def test_quick_segmentation(recipe):
 
 def test_every_kind_of_file(tmp_path):
     write_shapes(tmp_path)
-    classes, training, held_out = read_folder(tmp_path)
+    classes, training, held_out, _ = read_folder(tmp_path)
     assert (classes, len(training), len(held_out)) == (["ball", "box"], 16, 4)
     for shape in training + held_out:
         points = classification.sample(shape, 64).pos

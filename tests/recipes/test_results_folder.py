@@ -1,11 +1,14 @@
 """What every recipe that trains does with its results folder. Each runs on the small inputs in tests/released."""
 
+import importlib
 import json
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -109,3 +112,34 @@ def test_no_code_in_a_checkpoint_runs(recipe, command):
     assert not Path("ran").exists()
     # A model of scvi-tools may hold the user's own classes, so there an object that is not needed is passed over.
     assert error is None if command[0] == "lymph-node" else "is not a checkpoint of this recipe" in error
+
+
+def change_content(name):
+    """Change what a recipe's input holds, but no name, size or total."""
+    if name == "flywing":
+        tifffile = importlib.import_module("tifffile")
+        tifffile.imwrite("in.tif", tifffile.imread("in.tif")[::-1], photometric="minisblack")
+    elif name == "pointnet-classification":
+        np.save("shapes/0/0.npy", np.load("shapes/0/0.npy")[:, ::-1])
+    elif name == "yolox-train":
+        labels = json.loads((path := Path("data/annotations/instances_val2017.json")).read_text())
+        labels["annotations"][0]["bbox"][0] += 1
+        path.write_text(json.dumps(labels))
+    else:
+        adata = importlib.import_module("anndata").read_h5ad(
+            path := "slide.h5ad" if name == "lymph-node" else "cells.h5ad"
+        )
+        adata.X = adata.X[:, ::-1].copy()
+        adata.write_h5ad(path)
+
+
+def test_a_checkpoint_names_no_device_and_refuses_other_content(recipe, command, mps):
+    assert recipe(*command, "--epochs=2", f"--device={mps}") is None
+    # scvi-tools moves a saved model's tensors as it loads them.
+    if command[0] != "lymph-node":
+        devices = set()
+        content = torch.load(Path("out", RECIPES[command[0]][1]), lambda data, device: devices.add(device) or data)
+        assert devices == {"cpu"}
+        assert f"'{mps.type}'" not in repr(content.get("careamics_info"))
+    change_content(command[0])
+    assert re.search("data has changed|another data set|other rows, counts", recipe(*command, "--epochs=3"))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from .._core.extras import require
 from . import _compat, _old_pickles  # noqa: F401
-from ._all_models.counts import check_counts, row_totals
+from ._all_models.counts import check_counts, counts_digest, row_totals
 from ._cell2location.names import storable_names, unused_name
 from ._cell2location.validation import checked_cells
 from ._saved_model import read_saved_model
@@ -25,6 +25,7 @@ __all__ = [
     "ThrottledProgressBar",
     "check_counts",
     "checked_cells",
+    "counts_digest",
     "describe",
     "read_saved_model",
     "row_totals",

@@ -6,7 +6,7 @@ from typing import Any
 from careamics.careamist import Callback, Trainer
 from torch import nn
 
-from .._checkpoints import Checkpoints, require_epochs_left, require_same
+from .._checkpoints import Checkpoints, on_cpu, require_epochs_left, require_same
 from .._old_checkpoints import upgrade_flywing
 
 # The entry that the recipe adds to Lightning's checkpoint, which CAREamics ignores.
@@ -57,4 +57,5 @@ class SaveEachEpoch(Callback):
             trainer.save_checkpoint(path)
 
     def on_save_checkpoint(self, _trainer: Trainer, _module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(on_cpu(checkpoint))
         checkpoint[_KEY] = {"settings": self._settings, "history": self.history}

@@ -12,6 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio
 from mps_ports.careamics import CAREamistMPS
 
 from .._checkpoints import Checkpoints
+from .._digest import CONTENT, digest
 from .._run import Run
 from . import brightness, plots, tiff
 from .progress import Progress
@@ -167,9 +168,12 @@ def train(
     # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.
     fixed = {"--seed": run.seed, "--quick": run.quick, "--n2v2": settings.n2v2, "--patch-size": settings.patch_size}
     fixed |= {"--batch-size": settings.batch_size, "--channel": [channel + 1 for channel in channels]}
-    saver = SaveEachEpoch(checkpoints, fixed | {"shape of the stack": stack.voxels.shape})
+    planes = (stack.voxels[index] for index in np.ndindex(stack.voxels.shape[:3]))
+    saver = SaveEachEpoch(checkpoints, fixed | {"shape of the stack": stack.voxels.shape, CONTENT: digest(planes)})
     callbacks = [progress, saver, brightness.FreezeBatchNorm()] if settings.freeze_batch_norm else [progress, saver]
     careamist = CAREamistMPS(config, work_dir=run.out / "training", callbacks=callbacks, enable_progress_bar=False)
+    # The trainer has its device now. Checkpoints store these settings, and must serve on any other device too.
+    careamist.config.training_config.trainer_params.update(accelerator="auto", devices=1)
     if earlier := checkpoints.load():
         saver.resume_from(earlier, careamist.model, settings.epochs)
         # CAREamics hands this to Lightning, which restores the optimiser and the epoch.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import FixedPoints, SamplePoints
 
+from .._digest import digest
 from .._folders import is_system_file, report_skipped
 from .._limits import MAX_CLASSES, require_at_most, require_memory
 from .._run import Run
@@ -114,7 +115,8 @@ def read_folder(root: Path, run: Run) -> Split:
     all_shapes = files.read_all(list(labels), files.read_shape, run)
     for shape, label in zip(all_shapes, labels.values(), strict=True):
         shape.y = torch.tensor([label])
-    return Split(classes, all_shapes[: len(training_labels)], all_shapes[len(training_labels) :])
+    content = digest([*labels, np.array(list(labels.values()))])
+    return Split(classes, all_shapes[: len(training_labels)], all_shapes[len(training_labels) :], content)
 
 
 def generate() -> Split:
@@ -167,9 +169,10 @@ def main(run: Run, folder: Path | None, settings: Settings, resume: bool) -> Non
     resample = functools.partial(sample, points=points)
     with run.step("Read the shapes"):
         if folder is None and run.quick:
-            classes, training, held_out = generate()
+            classes, training, held_out, content = generate()
         else:
-            classes, training, held_out = read_folder(folder or files.download_folder(MODELNET_URL, "ModelNet10"), run)
+            folder = folder or files.download_folder(MODELNET_URL, "ModelNet10")
+            classes, training, held_out, content = read_folder(folder, run)
         batch_size = min(settings.batch_size, len(training))
         job, needed = (
             f"A batch of {batch_size:,} shapes of {points:,} points",
@@ -186,7 +189,7 @@ def main(run: Run, folder: Path | None, settings: Settings, resume: bool) -> Non
     with run.step("Train"):
         model = Classifier(len(classes))
         predictions, history = fit(
-            run, model, Split(classes, training, held_out), resample, accuracy_of, settings, checkpoints
+            run, model, Split(classes, training, held_out, content), resample, accuracy_of, settings, checkpoints
         )
 
     with run.figures("history"):

@@ -12,6 +12,7 @@ from torch_geometric.datasets import ShapeNet
 from torch_geometric.transforms import Compose, FixedPoints, RandomJitter, RandomRotate
 from torchmetrics.functional.classification import multiclass_jaccard_index
 
+from .._digest import digest
 from .._folders import report_skipped
 from .._limits import MAX_CLASSES, MAX_POINTS, require_at_most, require_memory
 from .._run import Run
@@ -82,7 +83,8 @@ def read_folder(root: Path, category: str, run: Run) -> Split:
     require_at_most(f"The number of parts of {category}", len(parts), MAX_CLASSES)
     for shape in all_shapes:
         shape.y = torch.searchsorted(parts, shape.y)
-    return Split([str(part) for part in parts.tolist()], all_shapes[: len(training)], all_shapes[len(training) :])
+    names = [str(part) for part in parts.tolist()]
+    return Split(names, all_shapes[: len(training)], all_shapes[len(training) :], digest(training + held_out))
 
 
 def generate() -> Split:
@@ -149,7 +151,7 @@ def main(run: Run, folder: Path | None, category: str, settings: Settings, resum
         else:
             folder = folder or files.download_folder(SHAPENET_URL, Path(SHAPENET_URL).stem)
             split = read_folder(folder, category, run)
-    parts, training, held_out = split
+    parts, training, held_out, _ = split
     points = min(_MAX_TRAINING_POINTS, max(shape.num_nodes for shape in training))
     _require_memory(run, split, points, settings.batch_size)
     sizes = [shape.num_nodes for shape in held_out]

@@ -1,7 +1,7 @@
 """The training loop of both examples."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch_geometric.loader import DataLoader
 import mps_ports
 
 from .._checkpoints import Checkpoints, require_epochs_left, require_same
+from .._digest import CONTENT
 from .._old_checkpoints import upgrade_pointnet
 from .._run import Run
 
@@ -23,11 +24,12 @@ _BATCH_NORM_MOMENTUM = 0.1
 
 
 class Split(NamedTuple):
-    """A data set: the names of its labels, the shapes to train on, and the shapes to test on."""
+    """A data set: the names of its labels, the shapes to train and to test on, and a digest of their files, if any."""
 
     labels: list[str]
     training: list[Data]
     held_out: list[Data]
+    digest: str | None = None
 
 
 class Settings(NamedTuple):
@@ -125,13 +127,6 @@ def _finite_weights(model: nn.Module, epoch: int) -> dict[str, Tensor]:
     return state
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return the optimiser's state on the CPU, so that the checkpoint opens on a machine without this device."""
-    state = optimizer.state_dict()
-    moments = {key: {name: value.cpu() for name, value in values.items()} for key, values in state["state"].items()}
-    return state | {"state": moments}
-
-
 def checkpoints_of(run: Run, resume: bool) -> Checkpoints:
     """Return the run's checkpoints. A new run sets an earlier one's plots aside with them."""
     return Checkpoints(run, OUTPUTS[0], OUTPUTS[1:], resume=resume)
@@ -171,8 +166,9 @@ def fit(
     loader = _training_loader(split.training, transform, settings.batch_size)
     history = History(loss=[], held_out=[])
     # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.
-    fixed = {"--seed": run.seed, "--quick": run.quick, "--points": settings.points}
+    fixed: dict[str, object] = {"--seed": run.seed, "--quick": run.quick, "--points": settings.points}
     fixed |= {"number of training shapes": len(split.training), "number of test shapes": len(split.held_out)}
+    fixed[CONTENT] = split.digest
     if earlier := checkpoints.load():
         earlier = upgrade_pointnet(earlier)
         require_same({"list of labels": earlier.get("labels")}, {"list of labels": split.labels})
@@ -196,8 +192,6 @@ def fit(
             predictions = predict(model, split.held_out, settings.batch_size, run.device)
             history["loss"].append(loss)
             history["held_out"].append(score(predictions))
-            checkpoints.save(
-                checkpoint | {"optimizer": _optimizer_state(optimizer), "history": history, "settings": fixed}
-            )
+            checkpoints.save(checkpoint | {"optimizer": optimizer.state_dict(), "history": history, "settings": fixed})
             run.say(f"Epoch {epoch}/{settings.epochs}: loss {loss:.3f}, held-out {history['held_out'][-1]:.3f}")
     return predictions, history

@@ -13,6 +13,7 @@ from yolox.config import YoloxConfig
 from mps_ports.yolox import build_model, input_size, load_weights, named_config
 
 from .._checkpoints import Checkpoints, require_epochs_left, require_same
+from .._digest import CONTENT, digest
 from .._old_checkpoints import upgrade_yolox
 from .._run import Run
 from . import shapes
@@ -273,6 +274,8 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         "classes": train.class_names,
         "learning rate": config.basic_lr_per_img * options.batch_size,
         "frozen part": options.freeze,
+        # Generated shapes follow from the seed, though their files may differ from one machine to another.
+        CONTENT: digest([*train.paths, *train.rows, *val.paths, *val.rows]) if splits else None,
     }
     if earlier:
         require_same(earlier["settings"], {name: value for name, value in settings.items() if name != "epochs"})
@@ -284,8 +287,7 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         if state is not None:
             if record.start is None:
                 scores = average_precision(model.eval(), val, config, options.batch_size)
-                weights = {key: value.cpu() for key, value in model.state_dict().items()}
-                record.add({"epoch": 0, **scores}, {"model": weights})
+                record.add({"epoch": 0, **scores}, {"model": model.state_dict()})
             if options.freeze:
                 model.get_submodule(_FROZEN_MODULES[options.freeze]).requires_grad_(False)
             rescale_filters(model)

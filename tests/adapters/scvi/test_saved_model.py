@@ -1,4 +1,4 @@
-"""A checkpoint is read as data, whatever kind of table the user gave the model."""
+"""A checkpoint is read as data, whatever kind of table the user gave the model, and serves only its own counts."""
 
 import numpy as np
 import pandas as pd
@@ -6,6 +6,7 @@ import pyarrow
 import pytest
 import torch
 from anndata import AnnData
+from scipy import sparse
 
 from helpers import Touches
 from mps_ports.scvi import RegressionModelMPS, read_saved_model
@@ -43,3 +44,12 @@ def test_resuming_runs_no_pickled_code(tmp_path):
     with pytest.raises(ValueError, match="pickled objects"):
         train(counts, tmp_path, 2)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_knows_its_counts_however_they_are_stored(tmp_path):
+    counts = np.arange(30, dtype="float32").reshape(6, 5)
+    train(counts, tmp_path, 1)
+    for same in (sparse.csr_matrix(counts), sparse.csc_matrix(counts.astype("int32"))):
+        assert len(train(same, tmp_path, 1).history["elbo_train"]) == 1
+    with pytest.raises(ValueError, match="other rows, counts"):
+        train(counts[:, ::-1].copy(), tmp_path, 2)

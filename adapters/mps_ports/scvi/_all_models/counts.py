@@ -1,5 +1,6 @@
 """Check and sum a matrix of counts, wherever AnnData holds it."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -66,6 +67,18 @@ def check_counts(
     if not (largest or may_be_zero):
         raise ValueError(f"{name} are all zero. {advice}")
     return CountStatistics(counts.shape[0], counts.shape[1], nonzeros, largest)
+
+
+def counts_digest(counts: Any) -> str:
+    """Return a hash of every count and its place. It is the same for any dtype, and for dense, sparse or on disk."""
+    # The old generator's numbers never change. Whole weights make each row's sum exact, in whichever order it is added.
+    weights = np.random.RandomState(0).randint(1, 2**20, counts.shape[1]).astype(np.float64)
+    # Taking some rows of a matrix that is stored by columns would read all of it each time.
+    step = counts.shape[0] if sparse.issparse(counts) and counts.format != "csr" else _VALUES_AT_A_TIME // len(weights)
+    digest = hashlib.sha256()
+    for rows in slices(counts.shape[0], max(1, step)):
+        digest.update(np.asarray(counts[rows] @ weights, np.float64).tobytes())
+    return digest.hexdigest()
 
 
 def row_totals(counts: Any) -> np.ndarray:

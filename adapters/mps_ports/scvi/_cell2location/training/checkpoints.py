@@ -19,7 +19,7 @@ from scvi.model.base import BaseModelClass
 from scvi.train import PyroTrainingPlan
 from torch.utils._pytree import tree_leaves
 
-from ..._all_models.counts import row_totals
+from ..._all_models.counts import counts_digest, row_totals
 from ..._saved_model import Unread, read_saved_model
 from ..._training.history import history_so_far, joined_history, logged_history
 from ..._upstream.pyro import waiting_states
@@ -95,6 +95,7 @@ class Checkpoints(Callback):
         if not os.access(self._folder, os.W_OK):
             raise PermissionError(f"No checkpoint can be written to {folder}.")
         self._digest = data_digest(model)
+        self._counts_digest = counts_digest(model.adata_manager.get_from_registry(REGISTRY_KEYS.X_KEY))
         self.saved: dict[str, Any] = self._restore(fast) if (self._folder / _FILE).exists() else {}
         self.epochs_done: int = self.saved.get("epochs", 0)
         self.seed: int | None = self.saved.get("seed")
@@ -118,7 +119,8 @@ class Checkpoints(Callback):
             raise refuse("holds a saved model that is no checkpoint")
         if any(isinstance(leaf, Unread) for leaf in tree_leaves([tensors, state, attributes["history_"]])):
             raise refuse("holds a checkpoint with pickled objects, which could run code")
-        if state["data"] != self._digest:
+        # Earlier releases stored only the first digest, which is blind to the order of the genes.
+        if state["data"] != self._digest or state.get("counts", self._counts_digest) != self._counts_digest:
             raise refuse("holds a checkpoint of other rows, counts, categories or numbers of cells")
         if ("schedule" in state) != fast:
             raise refuse(f"holds a checkpoint of a run with fast={not fast}")
@@ -185,6 +187,7 @@ class Checkpoints(Callback):
             "epochs": self.epochs_done + trainer.current_epoch,
             "seed": self.seed,
             "data": self._digest,
+            "counts": self._counts_digest,
             "split": [getattr(trainer.datamodule, f"{part}_idx") for part in _SPLIT],
             "optimiser": repr(plan.optim.pt_optim_constructor),
             "moments": waiting_states(plan.optim) | plan.optim.get_state(),
