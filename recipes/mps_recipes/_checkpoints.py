@@ -1,7 +1,6 @@
 """Save a training run after each epoch, resume it, and never destroy an earlier run's checkpoint."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ._digest import CONTENT
-from ._inputs import EARLIER_RUNS
 from ._run import Run
 
 
@@ -23,7 +21,8 @@ class Checkpoints:
     """The checkpoints of a run, among its results.
 
     Without ``resume``, the first checkpoint that is written moves those of an earlier run, with its ``metrics.json``,
-    to ``earlier-runs/1``, or the next free number. So a run that fails before then leaves the folder as it was.
+    to ``earlier-runs/1``, or the next free number. With ``resume``, it moves the results that it outdates. So a run
+    that fails before then leaves the folder as it was.
 
     Example::
 
@@ -40,18 +39,22 @@ class Checkpoints:
         others: The names of other files and folders that belong to the trained model, and are set aside with it.
             They may have wildcards.
         resume: The value of ``--resume``.
+        kept: Those of ``others`` that stay when the run is resumed.
 
     Raises:
         FileNotFoundError: If ``resume`` is set and there is nothing to resume.
     """
 
-    def __init__(self, run: Run, latest: str, others: Iterable[str] = (), *, resume: bool) -> None:
+    def __init__(
+        self, run: Run, latest: str, others: Iterable[str] = (), *, resume: bool, kept: Iterable[str] = ()
+    ) -> None:
         self.path = run.out / latest
         self.resume = resume
         self._run = run
         self._latest = latest
         self._names = [latest, *others]
-        self._holds_earlier_run = not resume
+        self._outdated_names = sorted({*self._names} - {latest, *kept})
+        self._is_first = True
         if resume and not self.path.exists():
             raise FileNotFoundError(f"There is nothing to resume: {self.path} does not exist.")
         run.can_resume = resume
@@ -89,28 +92,12 @@ class Checkpoints:
         """
         with self._run.file(name or self._latest) as path:
             yield path
-            self.set_aside_earlier_run()
+            if self._is_first and self.resume:
+                self._run.folder.set_aside_outdated(self._outdated_names)
+            elif self._is_first:
+                self._run.folder.set_aside_run(self._names)
+            self._is_first = False
         self._run.can_resume = self.path.exists()
-
-    def set_aside_earlier_run(self) -> None:
-        """Move an earlier run's checkpoints away, once. Call it first if a framework writes checkpoints by itself."""
-        out = self._run.out
-        if not self._holds_earlier_run:
-            return
-        self._holds_earlier_run = False
-        found = sorted({path.name for pattern in self._names for path in out.glob(pattern)})
-        if not found:
-            return
-        if (out / "metrics.json").exists():
-            found.append("metrics.json")
-        for name in found:
-            self._run.refuse_to_replace_input(name)
-        numbered = (out / EARLIER_RUNS / str(number) for number in itertools.count(1))
-        folder = next(folder for folder in numbered if not folder.exists())
-        folder.mkdir(parents=True)
-        for name in found:
-            (out / name).rename(folder / name)
-        self._run.say(f"The earlier run's checkpoint is now in {folder}. To resume it, give that as --out.")
 
 
 def require_same(earlier: Mapping[str, object], current: Mapping[str, object]) -> None:

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -47,37 +47,30 @@ def _recipe_of(metrics: Path) -> str | None:
 
 
 class ResultsFolder:
-    """Clears the way for a run's results, and deletes no finished file to do so. Recipes use it through ``Run``.
+    """Clears the way for a run's results, and deletes no finished file to do so. It is ``Run.folder``.
 
     Args:
         path: The folder, which exists.
         recipe: The name of the recipe that runs.
-        inputs: The run's inputs, which are never moved.
+        inputs: The run's inputs, which are never moved. A method that would move one raises ``ValueError``.
+        say: What prints a line.
     """
 
-    def __init__(self, path: Path, recipe: str, inputs: Inputs) -> None:
-        self._path, self._recipe, self._inputs = path, recipe, inputs
+    def __init__(self, path: Path, recipe: str, inputs: Inputs, say: Callable[[str], None]) -> None:
+        self._path, self._recipe, self._inputs, self._say = path, recipe, inputs, say
         self._destination: Path | None = None
 
-    def find(self, patterns: Iterable[str]) -> list[Path]:
-        """Return the files and folders that have these names, which may have wildcards."""
+    def _find(self, patterns: Iterable[str]) -> list[Path]:
         return sorted({path for pattern in patterns for path in self._path.glob(pattern)})
 
     def remove_unfinished(self, outputs: Iterable[str]) -> None:
         """Delete what a killed run was writing. Only ``outputs`` are searched, since other folders may be in use."""
-        for path in self.find([_UNFINISHED, *(f"{name}/**/{_UNFINISHED}" for name in outputs)]):
+        for path in self._find([_UNFINISHED, *(f"{name}/**/{_UNFINISHED}" for name in outputs)]):
             shutil.rmtree(path, ignore_errors=True)
 
-    def set_aside(self, paths: list[Path], prefix: str = "") -> Path:
-        """Move files and folders into a new folder among the earlier runs, and return it. A run makes only one.
-
-        Args:
-            paths: What to move.
-            prefix: What comes before the number in the new folder's name.
-
-        Raises:
-            ValueError: If one of them is an input. Nothing is moved then.
-        """
+    def _move(self, patterns: Iterable[str], prefix: str = "") -> Path:
+        """Move what has these names into this run's numbered folder among the earlier runs, and return that."""
+        paths = self._find(patterns)
         for path in paths:
             self._inputs.refuse_to_replace(path)
         if self._destination is None or any((self._destination / path.name).exists() for path in paths):
@@ -88,11 +81,32 @@ class ResultsFolder:
             path.rename(self._destination / path.name)
         return self._destination
 
-    def keep_foreign_metrics(self) -> Path | None:
-        """Move a ``metrics.json`` that this recipe did not write out of the way, and return where it is now."""
+    def set_aside_run(self, names: Sequence[str]) -> None:
+        """Move an earlier training to ``earlier-runs/N``, if any of ``names`` exists. They may have wildcards."""
+        if self._find(names):
+            folder = self._move([*names, METRICS, OTHER_METRICS])
+            self._say(f"The earlier run's checkpoint is now in {folder}. To resume it, give that as --out.")
+
+    def set_aside_outdated(self, names: Sequence[str]) -> None:
+        """Move the results of a model that is being trained further to ``earlier-runs/outdated-N``."""
+        if self._find(names):
+            folder = self._move([*names, METRICS, OTHER_METRICS], "outdated-")
+            self._say(f"The results from before this training are now in {folder}.")
+
+    def set_aside_results(self, names: Sequence[str]) -> None:
+        """Move the earlier results of a recipe that trains nothing to ``earlier-runs/N``. A training's stay."""
+        if self._find(names):
+            self.keep_foreign_metrics()
+            folder = self._move([*names, METRICS, OTHER_METRICS.replace("*", self._recipe)])
+            self._say(f"The earlier run's results are now in {folder}.")
+
+    def keep_foreign_metrics(self) -> None:
+        """Move a ``metrics.json`` that this recipe did not write out of the way."""
         metrics = self._path / METRICS
         if not metrics.exists() or (recipe := _recipe_of(metrics)) == self._recipe:
-            return None
+            return
         if recipe is None or (kept := self._path / OTHER_METRICS.replace("*", recipe)).exists():
-            return self.set_aside([metrics]) / METRICS
-        return metrics.rename(kept)
+            kept = self._move([METRICS]) / METRICS
+        else:
+            metrics.rename(kept)
+        self._say(f"The folder's {METRICS} was not this recipe's, and is now {kept}.")

@@ -93,7 +93,7 @@ class Run:
             raise OSError(f"Cannot write to {self.out} ({error.strerror}). Choose another --out.") from error
         self._outputs = list(outputs)
         self._inputs = Inputs(self.out, self._outputs)
-        self.folder = ResultsFolder(self.out, recipe, self._inputs)
+        self.folder = ResultsFolder(self.out, recipe, self._inputs, self.say)
         self.protect(*inputs)
         plt.switch_backend("agg")
 
@@ -232,10 +232,6 @@ class Run:
         if plt.get_fignums():
             save()
 
-    def _keep_foreign_metrics(self) -> None:
-        if kept := self.folder.keep_foreign_metrics():
-            self.say(f"The folder's {METRICS} was not this recipe's, and is now {kept}.")
-
     def finish(self, packages: list[str], *, failure: str | None = None, **metrics: object) -> None:
         """Write ``metrics.json``, and tell the user where the results are.
 
@@ -259,7 +255,7 @@ class Run:
             "versions": {"python": platform.python_version(), **versions},
             **metrics,
         }
-        self._keep_foreign_metrics()
+        self.folder.keep_foreign_metrics()
         with self.file(METRICS) as path:
             path.write_text(json.dumps(record, indent=2) + "\n")
         if failure:

@@ -82,7 +82,7 @@ def test_only_system_files_are_skipped_without_a_word(tmp_path, capsys, monkeypa
 
 def test_a_new_run_sets_earlier_checkpoints_aside_and_a_resumed_one_goes_on(tmp_path):
     def checkpoints(resume):
-        return Checkpoints(start(tmp_path), "latest.pt", ["best.pt"], resume=resume)
+        return Checkpoints(start(tmp_path), "latest.pt", ["best.pt"], resume=resume, kept=["best.pt"])
 
     with pytest.raises(FileNotFoundError, match="nothing to resume"):
         checkpoints(resume=True)

@@ -18,7 +18,7 @@ def resume(recipe):
         command = released.unpack(version, name)
         before = json.loads(Path("out/metrics.json").read_text())
         assert recipe(*command, "--epochs=2", *(options or ["--resume"])) is None
-        assert not Path("out/earlier-runs").exists()
+        assert not Path("out/earlier-runs/1").exists()
         return before, json.loads(Path("out/metrics.json").read_text())
 
     return run

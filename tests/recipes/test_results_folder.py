@@ -24,9 +24,10 @@ RECIPES = {
     "scvi-integration": ("scvi", "latest.pt", "latent.csv"),
     "yolox-train": ("yolox", "latest_ckpt.pth", "training.png"),
 }
+EACH_RECIPE = [pytest.param(name, marks=needs(extra)) for name, (extra, *_) in RECIPES.items()]
 
 
-@pytest.fixture(params=[pytest.param(name, marks=needs(extra)) for name, (extra, *_) in RECIPES.items()])
+@pytest.fixture(params=EACH_RECIPE)
 def command(request, recipe, monkeypatch):
     """The command that resumes a finished run of one epoch, which is in the folder ``out``."""
     name = request.param
@@ -131,6 +132,42 @@ def change_content(name):
         )
         adata.X = adata.X[:, ::-1].copy()
         adata.write_h5ad(path)
+
+
+@pytest.mark.parametrize("command", [each for each in EACH_RECIPE if each.values != ("lymph-node",)], indirect=True)
+def test_training_further_sets_the_earlier_results_aside(recipe, command, monkeypatch):
+    """The run stops before it has made any new result, so none of the earlier ones is simply replaced."""
+    _, checkpoint, result = RECIPES[command[0]]
+    for name in (result, "notes.txt"):
+        Path("out", name).write_text("edited")
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Run, "figures", stop)
+    assert recipe(*command, "--epochs=2")
+    moved = {path.name for path in Path("out/earlier-runs/outdated-1").iterdir()}
+    assert {result, "metrics.json"} <= moved
+    assert Path("out/earlier-runs/outdated-1", result).read_text() == "edited"
+    left = {path.name for path in Path("out").glob("[!.]*") if path.is_file()}
+    assert left - {"best_ckpt.pth"} == {checkpoint, "notes.txt"}
+
+
+@needs("yolox")
+def test_yolox_eval_and_demo_leave_a_training_whole_and_none_of_their_own_stale_results(recipe):
+    pytest.importorskip("yolox.config")
+    released.unpack(2, "yolox-train")
+    training, options = (
+        Path("out/metrics.json").read_text(),
+        ("--weights=out/best_ckpt.pth", "--out=out", "--device=cpu"),
+    )
+    for number in (1, 2):
+        assert recipe("yolox-eval", "--data=data", *options) is None
+        assert recipe("yolox-demo", f"--path=data/val2017/000{number}.png", *options) is None
+    assert Path("out/metrics-of-yolox-train.json").read_text() == training
+    assert [path.name for path in Path("out/annotated").iterdir()] == ["0002.png.png"]
+    assert Path("out/earlier-runs/1/ap_by_class.csv").exists()
+    assert Path("out/earlier-runs/2/annotated/0001.png.png").exists()
 
 
 def test_a_checkpoint_names_no_device_and_refuses_other_content(recipe, command, mps):

@@ -21,15 +21,21 @@ from .signature_files import NAME as SIGNATURES
 
 # The file that describes a run to ``--resume``, and the folder with each model's checkpoint.
 SETTINGS, STATE = "resume_settings.pt", "resume_state"
-MODELS = ("reference_model", "mapping_model", "reference_model_stopped", "mapping_model_stopped")
 _MAPS = ("abundance", "true_abundance", "spatial_qc", "dominant_type", "regions", "colocation", "unexplained")
-OUTPUTS = (
-    *(SETTINGS, STATE, *MODELS, SIGNATURES, "reference.h5ad", "spatial.h5ad", "gene_filter.png"),
-    *("reference_loss.png", "reference_reconstruction.png", "reference_signatures.png"),
-    *("mapping_loss.png", "mapping_reconstruction.png", "abundance.csv", "proportions.csv", "report.html"),
-    *("regions.csv", "region_cell_types.*", "colocation.csv", "colocation_cell_types.*", "expression_by_cell_type"),
-    *(f"{name}{slide}.png" for name in _MAPS for slide in ("", "_[0-9]*")),
-)
+# What is made from each model, by the model's name.
+_RESULTS = {
+    "reference": (
+        *("reference_model", "reference_model_stopped", SIGNATURES, "reference.h5ad"),
+        *("reference_loss.png", "reference_reconstruction.png", "reference_signatures.png"),
+    ),
+    "mapping": (
+        *("mapping_model", "mapping_model_stopped", "spatial.h5ad", "report.html"),
+        *("mapping_loss.png", "mapping_reconstruction.png", "abundance.csv", "proportions.csv"),
+        *("regions.csv", "region_cell_types.*", "colocation.csv", "colocation_cell_types.*", "expression_by_cell_type"),
+        *(f"{name}{slide}.png" for name in _MAPS for slide in ("", "_[0-9]*")),
+    ),
+}
+OUTPUTS = (SETTINGS, STATE, "gene_filter.png", *_RESULTS["reference"], *_RESULTS["mapping"])
 _EXCEL_ROWS = 1_048_576
 _DIGITS = 5
 
@@ -42,7 +48,13 @@ def checkpoints_of(run: Run, folder: Path | None, *, resume: bool) -> Checkpoint
         if lacks_slide_settings(run.out / SIGNATURES, run.out / SETTINGS):
             Checkpoints(run, SETTINGS, resume=False).save({})
         resume = (run.out / SETTINGS).exists()
-    return Checkpoints(run, SETTINGS, OUTPUTS, resume=resume)
+    # A resumed run may only add a last step, so saving its settings outdates nothing.
+    return Checkpoints(run, SETTINGS, OUTPUTS, resume=resume, kept=OUTPUTS)
+
+
+def set_aside_outdated(run: Run, model_name: str) -> None:
+    """Move away what was made from the ``"reference"`` or ``"mapping"`` model, which is about to train further."""
+    run.folder.set_aside_outdated(_RESULTS[model_name])
 
 
 class MappingCheckpoint(NamedTuple):

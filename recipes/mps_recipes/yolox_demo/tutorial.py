@@ -233,6 +233,7 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
         width = len(next(detector.model.parameters())) / 64
         batch = options.batch_size if videos else min(options.batch_size, len(images))
         require_room(batch, detector.size, width, run.device, training=False)
+        run.folder.set_aside_results(OUTPUTS)
         with run.file("detections.json") as json_path, json_path.open("w") as file:
             records = _Records(file)
             if images:

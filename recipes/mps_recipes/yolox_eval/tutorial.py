@@ -19,7 +19,7 @@ from ..yolox_train.images import Images, account_for_files
 from ..yolox_train.labels import Split, YoloSplit
 from ..yolox_train.memory import require_room
 
-TABLE = "ap_by_class.csv"
+TABLE = training.EVALUATION_TABLE
 _QUICK_IMAGES = 48
 
 
@@ -58,6 +58,7 @@ def _report(run: Run, images: Images, scores: Scores) -> list[dict[str, Any]]:
         {"name": name, "boxes": count, "ap": None if math.isnan(ap) else ap, "ap50": None if math.isnan(ap50) else ap50}
         for name, count, ap, ap50 in zip(images.class_names, counts, *map(np.ndarray.tolist, scores), strict=True)
     ]
+    run.folder.set_aside_results([TABLE])
     with run.file(TABLE) as path, path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()

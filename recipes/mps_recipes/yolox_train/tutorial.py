@@ -27,7 +27,9 @@ from .training import LOSSES, Trainer
 
 LATEST = "latest_ckpt.pth"
 BEST = "best_ckpt.pth"
-OUTPUTS = (LATEST, BEST, "training.png")
+# yolox-eval may write this beside the weights that it scores, and further training then outdates it.
+EVALUATION_TABLE = "ap_by_class.csv"
+OUTPUTS = (LATEST, BEST, "training.png", EVALUATION_TABLE)
 # Upstream's "backbone" module has the neck too.
 _FROZEN_MODULES = {"backbone": "backbone.backbone", "backbone+neck": "backbone"}
 _QUICK_EPOCHS = 12
@@ -249,7 +251,7 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         ValueError: If the data or weights cannot be used, or the settings differ from those of the resumed run.
     """
     with run.step("Read the data"):
-        checkpoints = Checkpoints(run, LATEST, OUTPUTS[1:], resume=options.resume)
+        checkpoints = Checkpoints(run, LATEST, OUTPUTS[1:], resume=options.resume, kept=[BEST])
         if earlier := checkpoints.load():
             if "settings" not in earlier:
                 raise ValueError(f"{checkpoints.path} is not this recipe's. To start from it, give it as --weights.")
