@@ -148,6 +148,77 @@ def test_each_voxel_returns_to_its_place(tmp_path, kind, axes):
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), voxels)
 
 
+def copy_through_the_recipe(path):
+    """Read a file and write it as a result, and return the first image of that."""
+    stack = tiff.read(path, "in.tif", None)
+    tiff.write(result := path.with_name("out.tif"), stack._replace(voxels=stack.voxels.astype("float32")))
+    with tifffile.TiffFile(result) as file:
+        return file.series[0].asarray(), file.pages.first, len(file.pages)
+
+
+@pytest.mark.parametrize("kind", [{}, {"metadata": None}, {"ome": True}])
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((12, 9, 3), {"photometric": "rgb"}),
+        ((12, 9, 4), {"photometric": "rgb"}),
+        ((3, 12, 9), {"photometric": "rgb", "planarconfig": "separate"}),
+        ((12, 9), {"photometric": "miniswhite"}),
+    ],
+)
+def test_a_picture_stays_one_picture_of_the_same_kind(tmp_path, kind, shape, layout):
+    tifffile.imwrite(tmp_path / "in.tif", voxels := image(*shape).astype("uint8"), **kind, **layout)
+    found, page, pages = copy_through_the_recipe(tmp_path / "in.tif")
+    np.testing.assert_array_equal(found, voxels)
+    assert (pages, page.shape, page.photometric.name.lower()) == (1, shape, layout["photometric"])
+
+
+@pytest.mark.parametrize("photometric", ["rgb", "miniswhite"])
+def test_imagej_shows_a_result_as_it_shows_the_input(tmp_path, photometric):
+    voxels = image(12, 9, 3).astype("uint8") if photometric == "rgb" else image(12, 9)
+    tifffile.imwrite(tmp_path / "in.tif", voxels, imagej=True, photometric=photometric)
+    found, page, _ = copy_through_the_recipe(tmp_path / "in.tif")
+    if photometric == "rgb":
+        # ImageJ has no RGB image of floats.
+        np.testing.assert_array_equal(np.moveaxis(found, 0, -1), voxels)
+        assert "mode=composite" in page.description
+    else:
+        assert page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+
+
+def test_imagejs_calibration_is_applied_or_refused(tmp_path):
+    values = image(5, 6, 7).round() - 100
+
+    def calibrated(stored, **function):
+        path = write(tmp_path / "in.tif", stored.astype("uint16"), "ZYX", imagej=True, metadata=function)
+        return copy_through_the_recipe(path)[0]
+
+    np.testing.assert_array_equal(calibrated(values + 32768, cf=0, c0=-32768, c1=1), values)
+    np.testing.assert_array_equal(calibrated(abs(values), cf=1, c0=1, c1=0, c2=0.5), 1 + values**2 / 2)
+    with pytest.raises(ValueError, match="convert it to 32 bits"):
+        calibrated(abs(values), cf=7, c0=1, c1=2, c2=3, c3=4)
+
+
+@pytest.mark.parametrize("kind", ["shaped", "bare", "ome"])
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_thumbnail_is_passed_over_and_a_second_stack_is_refused(tmp_path, kind, is_marked):
+    def read(*stacks):
+        with tifffile.TiffWriter(tmp_path / "in.tif", ome=kind == "ome") as writer:
+            metadata = None if kind == "bare" else {}
+            writer.write(image(8, 8, 3).astype("uint8"), subfiletype=int(is_marked), metadata=metadata)
+            for stack in stacks:
+                metadata = None if kind == "bare" else {"axes": "ZYX", "PhysicalSizeZ": 0.5}
+                writer.write(stack, metadata=metadata, resolution=(4, 4))
+        return tiff.read(tmp_path / "in.tif", "in.tif", None)
+
+    stack = read(voxels := image(5, 32, 32))
+    np.testing.assert_array_equal(stack.voxels[0, 0], voxels)
+    assert stack.resolution["resolution"] == ((4, 1), (4, 1))
+    assert kind == "bare" or float(stack.metadata["PhysicalSizeZ"]) == 0.5
+    with pytest.raises(ValueError, match="holds 2 images"):
+        read(voxels, image(6, 30, 31))
+
+
 @pytest.mark.parametrize("unit", ["µm".encode("latin-1"), "µm".encode(), rb"\u00B5m"])
 def test_imagejs_micrometres_are_kept_however_they_are_spelled(tmp_path, unit):
     description = b"ImageJ=1.54f\nimages=5\nslices=5\nspacing=0.5\nunit=" + unit

@@ -5,12 +5,14 @@ import struct
 
 import tifffile
 
+from .series import shaped_metadata
 
-def _declared_samples(file: tifffile.TiffFile) -> int:
-    """Return how many values the first image has according to ImageJ's or tifffile's description, or else 0."""
+
+def _declared_samples(file: tifffile.TiffFile, image: tifffile.TiffPageSeries) -> int:
+    """Return how many values an image has according to ImageJ's or tifffile's description, or else 0."""
     if file.is_imagej and not file.is_ome:
         return int(file.imagej_metadata.get("images", 1)) * file.pages.first.size
-    return math.prod(file.shaped_metadata[0].get("shape", [0])) if file.shaped_metadata else 0
+    return math.prod(shaped_metadata(file, image).get("shape", [0]))
 
 
 def _ends_its_list_of_pages(file: tifffile.TiffFile) -> bool:
@@ -22,8 +24,8 @@ def _ends_its_list_of_pages(file: tifffile.TiffFile) -> bool:
 def require_complete(file: tifffile.TiffFile, images: list[tifffile.TiffPageSeries]) -> None:
     """Raise ``ValueError`` if the file lacks a part of ``images``, which are those that will be read."""
     first = images[0]
-    if first.size < (declared := _declared_samples(file)):
-        plane = file.pages.first.size
+    if first.size < (declared := _declared_samples(file, first)):
+        plane = first.keyframe.size
         raise ValueError(f"it is cut short: it declares {declared // plane} planes, but holds {first.size // plane}")
     for image in images:
         if image.dataoffset is not None:

@@ -9,6 +9,8 @@ import tifffile
 
 from .._limits import MAX_VOXELS, require_at_most, require_memory
 from .completeness import require_complete
+from .intensities import calibrated
+from .series import main_image, shaped_metadata
 
 AXES = "TCZYX"
 # The metadata that gives the size of a voxel and the time between frames, in each format.
@@ -17,7 +19,7 @@ _OME_KEYS = [
     for name in ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ", "TimeIncrement")
     for unit in ("", "Unit")
 ]
-_IMAGEJ_KEYS = ["spacing", "unit", "yunit", "zunit", "finterval", "tunit", "fps"]
+_IMAGEJ_KEYS = ["spacing", "unit", "yunit", "zunit", "finterval", "tunit", "fps", "vunit"]
 # A file that claims more channels than this and no slices has probably mislabelled its slices.
 _MAX_LIKELY_CHANNELS = 4
 # Beside the stack as it is read, the recipe holds at least its result in float32.
@@ -34,6 +36,7 @@ class Stack(NamedTuple):
         metadata: The voxel size and the time step, under that format's keys.
         resolution: The TIFF resolution tags, as arguments of ``tifffile.imwrite``.
         has_alpha: Whether the last channel is the opacity of a colour image.
+        colours: How the file stores and shows its channels, as arguments of ``tifffile.imwrite``.
     """
 
     voxels: np.ndarray
@@ -42,6 +45,7 @@ class Stack(NamedTuple):
     metadata: dict[str, Any] | None = None
     resolution: dict[str, Any] | None = None
     has_alpha: bool = False
+    colours: dict[str, Any] | None = None
 
     @property
     def suffix(self) -> str:
@@ -89,27 +93,35 @@ def _choose_axes(name: str, shape: tuple[int, ...], labels: str, given: str | No
     return axes
 
 
-def _calibration(file: tifffile.TiffFile) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def _calibration(file: tifffile.TiffFile, image: tifffile.TiffPageSeries) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """Return the ``kind``, ``metadata`` and ``resolution`` of a ``Stack``."""
-    page, resolution = file.pages.first, {}
+    page, number, resolution = image.keyframe, file.series.index(image), {}
     sizes = [page.tags.valueof(f"{axis}Resolution") for axis in "XY"]
     if all(size and all(size) for size in sizes):
         resolution = {"resolution": tuple(sizes), "resolutionunit": page.resolutionunit}
     if file.is_ome:
-        pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
-        kind, found, keys = "ome", {} if pixels is None else pixels.attrib, _OME_KEYS
+        pixels = ElementTree.fromstring(file.ome_metadata).findall(".//{*}Pixels")
+        kind, found, keys = "ome", pixels[number].attrib if number < len(pixels) else {}, _OME_KEYS
     elif file.is_imagej:
         kind, found, keys = "imagej", file.imagej_metadata, _IMAGEJ_KEYS
     else:
-        kind, found, keys = "plain", (file.shaped_metadata or [{}])[0], _IMAGEJ_KEYS + _OME_KEYS
+        kind, found, keys = "plain", shaped_metadata(file, image), _IMAGEJ_KEYS + _OME_KEYS
     return kind, {key: found[key] for key in keys if key in found}, resolution
 
 
-def _first_image(file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
-    """Return the first image as a list of one or, if planes were appended one by one, as a list of those."""
-    layouts = {(series.axes, series.shape, series.dtype) for series in file.series}
-    are_planes = len(layouts) == 1 and file.series[0].axes == "YX" and not file.is_ome
-    return file.series if are_planes else file.series[:1]
+def _colours(image: tifffile.TiffPageSeries, axes: str) -> dict[str, Any]:
+    """Return the ``colours`` of a ``Stack``. Channels that the file holds within each pixel stay there."""
+    page = image.keyframe
+    is_inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+    grey = {"photometric": "miniswhite" if is_inverted else "minisblack"}
+    is_planar = page.planarconfig == tifffile.PLANARCONFIG.SEPARATE
+    # tifffile stores any three slices as planes of colour, so there only the label S shows that they are colours.
+    has_samples = "S" in image.axes or (page.samplesperpixel > 1 and not is_planar)
+    if not has_samples or not axes.endswith("CYX" if is_planar else "YXC"):
+        return grey
+    # tifffile turns a JPEG's YCbCr into RGB.
+    is_rgb = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+    return {**({"photometric": "rgb"} if is_rgb else grey), "planarconfig": "separate" if is_planar else "contig"}
 
 
 def _voxels(parts: list[tifffile.TiffPageSeries]) -> tuple[np.ndarray, str]:
@@ -125,7 +137,7 @@ def _voxels(parts: list[tifffile.TiffPageSeries]) -> tuple[np.ndarray, str]:
 
 
 def read(source: Path | IO[bytes], name: str, axes: str | None) -> Stack:
-    """Read the first image of a TIFF file, and print what was found.
+    """Read the image in a TIFF file, and print what was found.
 
     Args:
         source: The file's path or its content.
@@ -133,19 +145,18 @@ def read(source: Path | IO[bytes], name: str, axes: str | None) -> Stack:
         axes: The file's axes, such as ``"ZYX"``, or None to take them from its metadata.
 
     Raises:
-        ValueError: If the file is unreadable, cut short or holds no numbers, or its axes are unclear or do not fit.
+        ValueError: If the file is unreadable, cut short, holds several images or no numbers, or its axes
+            are unclear or do not fit.
         MemoryError: If the stack cannot fit in memory.
     """
     try:
         with tifffile.TiffFile(source) as file:
-            parts = _first_image(file)
+            parts = main_image(file)
             require_complete(file, parts)
             voxels, labels = _voxels(parts)
-            count = len(file.series) - len(parts) + 1
-            calibration = _calibration(file)
-            has_alpha = (
-                file.pages.first.photometric == tifffile.PHOTOMETRIC.RGB and file.pages.first.samplesperpixel == 4
-            )
+            voxels = calibrated(voxels, file.imagej_metadata or {})
+            calibration, page = _calibration(file, parts[0]), parts[0].keyframe
+            has_alpha = page.photometric == tifffile.PHOTOMETRIC.RGB and page.samplesperpixel == 4
     except MemoryError:
         raise
     except Exception as error:  # Each codec raises its own kind of error.
@@ -153,11 +164,11 @@ def read(source: Path | IO[bytes], name: str, axes: str | None) -> Stack:
         raise ValueError(f"Cannot read {name} as a TIFF file ({reason}).") from error
     if voxels.dtype.kind not in "iuf":
         raise ValueError(f"{name} holds values of the type {voxels.dtype}, but denoising needs integers or floats.")
-    if count > 1:
-        print(f"{name} holds {count} images. The first is denoised.")
     axes = _choose_axes(name, voxels.shape, labels, axes)
     print(f"{name}: {voxels.dtype}, with the axes {axes} and the shape {voxels.shape}")
-    return Stack(_rearranged(voxels, axes, AXES), axes, *calibration, has_alpha and "C" in axes)
+    return Stack(
+        _rearranged(voxels, axes, AXES), axes, *calibration, has_alpha and "C" in axes, _colours(parts[0], axes)
+    )
 
 
 def _escaped(value: object) -> object:
@@ -168,19 +179,26 @@ def _escaped(value: object) -> object:
 
 
 def write(path: Path, stack: Stack) -> None:
-    """Write a stack to ``path``, with the format, axes and voxel size that it names."""
-    # ImageJ has only one order of axes, and OME wants Y and X last.
-    orders = {"plain": stack.axes, "imagej": "TZCYX", "ome": stack.axes.replace("Y", "").replace("X", "") + "YX"}
-    axes = "".join(axis for axis in orders[stack.kind] if axis in stack.axes)
-    metadata = stack.metadata or {}
+    """Write a stack to ``path``, with the format, axes, colours and voxel size that it names."""
+    metadata, colours = stack.metadata or {}, stack.colours or {"photometric": "minisblack"}
+    has_samples = "planarconfig" in colours
     if stack.kind == "imagej":
+        # ImageJ has only one order of axes, and no RGB image of floats. It shows a composite of three channels as one.
+        axes = "".join(axis for axis in "TZCYX" if axis in stack.axes)
         metadata = {key: _escaped(value) for key, value in metadata.items()}
+        if has_samples:
+            metadata["mode"], colours, has_samples = "composite", {"photometric": "minisblack"}, False
+    elif stack.kind == "ome" and not has_samples:
+        # OME wants Y and X last.
+        axes = stack.axes.replace("Y", "").replace("X", "") + "YX"
+    else:
+        axes = stack.axes
     tifffile.imwrite(
         path,
         _rearranged(stack.voxels, AXES, axes),
         imagej=stack.kind == "imagej",
         ome=stack.kind == "ome",
-        photometric="minisblack",
-        metadata=metadata | {"axes": axes},
+        metadata=metadata | {"axes": axes.replace("C", "S") if has_samples else axes},
+        **colours,
         **stack.resolution or {},
     )

@@ -1,0 +1,33 @@
+"""Find the one image to denoise in a TIFF file, which may hold thumbnails too."""
+
+from typing import Any
+
+import tifffile
+
+
+def _is_thumbnail(series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries) -> bool:
+    """Return whether an image is marked as a reduced copy, or is a single plane that is smaller than ``largest``'s."""
+    page, full = series.keyframe, largest.keyframe
+    is_smaller = page.imagelength < full.imagelength and page.imagewidth < full.imagewidth
+    return series is not largest and (page.is_reduced or (series.size == page.size and is_smaller))
+
+
+def shaped_metadata(file: tifffile.TiffFile, image: tifffile.TiffPageSeries) -> dict[str, Any]:
+    """Return what tifffile's own description says of an image, which is nothing if another program wrote it."""
+    described, number = file.shaped_metadata or (), file.series.index(image)
+    return described[number] if number < len(described) else {}
+
+
+def main_image(file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+    """Return the file's image as a list of one or, if planes were appended one by one, as a list of those.
+
+    Raises:
+        ValueError: If the file holds several images besides its thumbnails.
+    """
+    largest = max(file.series, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
+    images = [series for series in file.series if not _is_thumbnail(series, largest)]
+    layouts = {(series.axes, series.shape, series.dtype) for series in images}
+    are_planes = len(layouts) == 1 and images[0].axes == "YX" and not file.is_ome
+    if len(images) > 1 and not are_planes:
+        raise ValueError(f"it holds {len(images)} images, but --stack takes one. Save each as a file of its own")
+    return images
