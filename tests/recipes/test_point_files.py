@@ -35,10 +35,13 @@ TEXTS = {
     "NumPy's header": "# z y x\n" + FRAME[["z", "y", "x"]].to_csv(sep=" ", header=False, index=False),
     "ParaView": FRAME.assign(n=1)[["n", *"xyz"]].to_csv(header=["Normals:0", "Points:0", "Points:1", "Points:2"]),
     "scikit-image": FRAME.assign(n=9)[["n", *"zyx"]].to_csv(header=["area", "centroid-0", "centroid-1", "centroid-2"]),
+    "napari, in time": FRAME.assign(t=2.0)[["t", *"zyx"]].to_csv(header=[f"axis-{number}" for number in range(4)]),
+    "axes with a prefix": FRAME.assign(n=9)[[*"zyx", "n"]].to_csv(header=["CZ", "CY", "CX", "Volume"], index=False),
     "a survey": FRAME.assign(n=9)[["n", *"yxz"]].to_csv(header=["Point", "Northing", "Easting", "Elevation"]),
     "other names": FRAME.assign(n=9).to_csv(header=["a", "b", "c", "intensity"], index=False),
     "spaces and tabs": "".join(f"  {x}   {y}\t{z}\n" for x, y, z in POINTS),
     "names in camel case": FRAME[["z", "y", "x"]].to_csv(header=["CentroidZ", "CentroidY", "CentroidX"]),
+    "a title": "Frame 3 of 12\n" + FRAME.assign(n=0.5).to_csv(sep=" ", header=False, index=False),
     "a year in a comment": "# 2024\n" + PLAIN,
     "aligned": FRAME.to_string(index=False),
     "units and normals": FRAME.assign(n=1)[["n", "z", "y", "x"]].to_csv(
@@ -109,6 +112,9 @@ def test_normals_and_parts_are_found_by_name(tmp_path):
         ("x,y,z\n#N/A,2,3\n4,5,6\n", "line 2, x is '#N/A'"),
         ("? 2 3\n" + PLAIN, "line 1, x is '\\?'"),
         ("id,a,b,c\n7,1.5,2.5,3.5\n9,4,5,6\n", "unclear which of id, a, b, c"),
+        ("Nb,Volume,CX,CY,CZ\n1,40.5,1.5,2,3\n2,52,4,5.5,6\n3,9,7,8,9.5\n", "unclear which of Nb, Volume, CX"),
+        ("Q,XM,YM,ZM\n0.5,1.5,2,3\n0.7,4,5.5,6\n", "unclear which of Q, XM"),
+        ("Area,Row,Column,Slice\n0.5,1.5,2,3\n0.7,4,5.5,6\n", "unclear which of Area, Row"),
         ("7,1.5,2.5,3.5\n9,4,5,6\n", "unclear which of its columns"),
         ("1,234\t2\t3\n12\t5\t6\n", "1,234 may mark decimals or thousands"),
         ("x,y,z,name\n1,2,3,a\n4,5,6,b\n5,7,9,Total\n", "line 4 is a row of 'Total'"),
@@ -150,6 +156,18 @@ def test_a_mesh_that_is_cut_short_is_refused(tmp_path, kind, options):
         path.write_bytes(content[:length])
         with pytest.raises(ValueError, match=r"cut short|does not start with OFF"):
             read_mesh(path)
+
+
+@pytest.mark.parametrize("face", ["f -3 -2 -1", "f -3//-1 -2//-1 \\\r\n-1//-1", "f  -3/-1 -2/-1 -1/-1 # a remark"])
+def test_relative_indices_in_an_obj_file_count_back_from_their_own_line(tmp_path, face):
+    triangles = [[[0, 0, z], [1, 0, z], [0, 1, z]] for z in (0, 5)]
+    objects = ["".join(f"v {x} {y} {z}\n" for x, y, z in corners) for corners in triangles]
+    (path := tmp_path / "a.obj").write_text("".join(f"o part\n{each}vt 0 0\nvn 0 0 1\n{face}\n" for each in objects))
+    vertices, faces = read_mesh(path)
+    assert sorted(vertices[faces].tolist()) == triangles
+    path.write_text(f"v 0 0 0\n{face}\n{objects[1]}")
+    with pytest.raises(ValueError, match="before its first vertex"):
+        read_mesh(path)
 
 
 def test_modelnets_header_without_a_line_break_is_read(tmp_path):

@@ -54,6 +54,31 @@ def _check_stl(content: bytes) -> None:
         raise ValueError("it is cut short, or is not an STL file")
 
 
+def _with_absolute_indices(content: bytes) -> bytes:
+    """Rewrite an OBJ file's faces so that none has a negative index, which counts back from the face's own line.
+
+    trimesh counts back from the end of the file, and so gives each object the vertices of the last one.
+    """
+    content = re.sub(rb"\\\r?\n", b" ", content)
+    if not re.search(rb"(?m)^[ \t]*f[ \t][^#\n]*-", content):
+        return content
+    lines, vertices = [], 0
+    for line in content.splitlines():
+        kind, *values = line.partition(b"#")[0].split() or [b""]
+        if kind == b"v":
+            vertices += 1
+        elif kind == b"f":
+            # The indices of textures and normals, which follow a slash, are not needed.
+            indices = [int(value.partition(b"/")[0]) for value in values]
+            if min(indices, default=0) < -vertices:
+                raise ValueError("a face counts back to before its first vertex")
+            values = [b"%d" % (index if index >= 0 else vertices + 1 + index) for index in indices]
+        else:
+            continue
+        lines.append(b" ".join([kind, *values]))
+    return b"\n".join(lines)
+
+
 # The suffixes of meshes. OBJ declares nothing, and GLB is binary.
 CHECKS = {".off": _check_off, ".obj": None, ".ply": _check_ply, ".stl": _check_stl, ".glb": None}
 
@@ -71,6 +96,8 @@ def read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     if suffix == ".off":
         # trimesh repeats the rows above a comment, and would so read another shape.
         content = re.sub(rb"#.*", b"", content)
+    elif suffix == ".obj":
+        content = _with_absolute_indices(content)
     if check := CHECKS[suffix]:
         check(content)
     try:

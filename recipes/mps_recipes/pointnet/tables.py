@@ -26,6 +26,11 @@ _NAME_PATTERNS = {
     **{f"n{axis}": (rf"(n|norm|normal|normals) ?{axis}|{axis} norm(al)?",) for axis in POSITION},
     "part": ("part", r"(.* )?(part|label|class|classification|seg|segment)( .*)?"),
 }
+# The names of columns that are certainly no coordinates.
+_NO_POSITION = re.compile(
+    r"(.* )?(id|index|nb|no|number|label|class|time|t|frame"
+    r"|area|volume|vol|surface|size|radius|diameter|intensity)( .*)?"
+)
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 # The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
 _COMMENT = re.compile(r"\s*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+")
@@ -126,11 +131,30 @@ def _is_text(column: pd.Series) -> bool:
     return not (as_numbers(column).notna().any() or column.astype(str).str.fullmatch(_GROUPED_DIGITS).any())
 
 
-def _named_columns(header: list[str], wanted: Sequence[str]) -> dict[str, int]:
-    """Return the place in ``header`` of each wanted column that it names."""
+def _words(header: list[str]) -> list[str]:
+    """Return the columns' names in lower case, with spaces between their words, and the axes of space from 0 to 2."""
     # A capital after a small letter starts a word, as in CentroidX.
     words = [" ".join(re.findall(r"[^\W_]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())) for name in header]
-    places = {}
+    # napari and scikit-image put time and channels before z, y and x.
+    axes = [re.fullmatch(r"(axis|centroid) (\d)", text) for text in words]
+    before_z = max([2, *(int(axis[2]) for axis in axes if axis)]) - 2
+    return [f"{axis[1]} {int(axis[2]) - before_z}" if axis else text for axis, text in zip(axes, words, strict=True)]
+
+
+def _lettered_columns(words: list[str]) -> list[list[int]]:
+    """Return the places of each three names that differ only in an x, a y and a z, as CX, CY and CZ do, but normals."""
+    spellings = (
+        [f"{text[: letter.start()]}{axis}{text[letter.end() :]}" for axis in POSITION]
+        for text in words
+        if not re.fullmatch(_NAME_PATTERNS["nx"][0], text)
+        for letter in re.finditer("x", text)
+    )
+    return [[words.index(name) for name in names] for names in spellings if set(names) <= set(words)]
+
+
+def _named_columns(header: list[str], wanted: Sequence[str]) -> dict[str, int]:
+    """Return the place in ``header`` of each wanted column that it names."""
+    words, places = _words(header), {}
     for name in wanted:
         for pattern in _NAME_PATTERNS[name]:
             found = [place for place, text in enumerate(words) if re.fullmatch(pattern, text)]
@@ -167,11 +191,19 @@ def _first_measurements(table: pd.DataFrame, filled: list[int], header: list[str
         raise ValueError(f"it has {len(numeric)} columns of numbers, and needs {', '.join(wanted)}")
     if len(position := _named_columns(header, POSITION)) == len(POSITION):
         return [*position.values(), *(place for place in numeric if place not in position.values())][: len(wanted)]
-    chosen = numeric[: len(wanted)]
+    # A title is no header, though it may split into cells too.
+    names_columns = len(header) == filled[-1] + 1 and not any(map(_NUMBER.fullmatch, header))
+    chosen, words = numeric[: len(wanted)], _words(header) if names_columns else []
+    lettered = _lettered_columns(words)
+    for places in lettered:
+        if sorted(places) == chosen[: len(POSITION)]:
+            return places + chosen[len(POSITION) :]
     if len(numeric) > len(wanted):
         are_whole = [(as_numbers(table[place]).dropna() % 1 == 0).all() for place in numeric[: len(wanted) + 1]]
         # Whole numbers before three columns of fractions are more likely to be identifiers than positions.
-        if are_whole[0] and not any(are_whole[1:]):
+        starts_with_identifiers = are_whole[0] and not any(are_whole[1:])
+        names_another_measure = any(_NO_POSITION.fullmatch(text) for place, text in enumerate(words) if place in chosen)
+        if starts_with_identifiers or names_another_measure or lettered:
             columns = ", ".join(header) or "its columns"
             raise ValueError(f"it is unclear which of {columns} are the position. Name them x, y and z in a header")
         if len(header) > numeric[-1] and not header[chosen[0]].isdecimal():
