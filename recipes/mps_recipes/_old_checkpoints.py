@@ -28,6 +28,11 @@ def upgrade_yolox(checkpoint: Checkpoint) -> Checkpoint:
     return {"start": None} | checkpoint
 
 
+def classes_to_resume(stored: list[str], classes: list[str]) -> list[str]:
+    """Return the classes that suit a checkpoint of YOLOX. Earlier releases kept two categories of one name apart."""
+    return stored if list(dict.fromkeys(stored)) == classes else classes
+
+
 def lacks_slide_settings(signatures: Path, settings: Path) -> bool:
     """Return whether a run of cell2location is of version 1, which wrote its signatures but no file of settings."""
     return signatures.exists() and not settings.exists()

@@ -63,6 +63,19 @@ def test_yolox(resume, version):
     assert second["total_loss"] > 0
 
 
+@needs("yolox")
+def test_yolox_with_two_categories_of_one_name(recipe):
+    pytest.importorskip("yolox.config")
+    command, names = released.unpack(2, "yolox-train"), ["disc", "disc", "triangle"]
+    for path in Path("data/annotations").iterdir():
+        path.write_text(path.read_text().replace("square", "disc"))
+    checkpoint = torch.load("out/latest_ckpt.pth")
+    checkpoint["class_names"] = checkpoint["settings"]["classes"] = names
+    torch.save(checkpoint, "out/latest_ckpt.pth")
+    assert recipe(*command, "--epochs=2", "--resume") is None
+    assert torch.load("out/latest_ckpt.pth")["class_names"] == names
+
+
 @needs("scvi")
 @released.EACH_VERSION
 def test_cell2location(resume, version, monkeypatch):

@@ -110,6 +110,12 @@ def test_a_video(demo, quick):
     assert list(map(names, records)) == list(map(names, read(quick / "detections.json")))
     video = cv2.VideoCapture("out/annotated/shapes.avi.mp4")
     assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (12, 12)
+    whole = Path("shapes.avi").read_bytes()
+    Path("half.avi").write_bytes(whole[: len(whole) * 2 // 3])
+    assert "not to their end: half.avi." in demo("--path", "half.avi")
+    *frames, fault = read("out/detections.json")
+    assert f"Only {len(frames)} of the 12 frames" in fault["error"]
+    assert read("out/metrics.json")["skipped"] == ["half.avi"]
 
 
 def test_a_folder_of_pages_photos_and_videos(demo, quick, capsys):

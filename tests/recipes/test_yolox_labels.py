@@ -50,6 +50,17 @@ def assert_same_boxes(actual, expected):
         np.testing.assert_allclose(rows, expected_rows, atol=1e-9, equal_nan=False)
 
 
+def test_categories_of_one_name_are_one_class(split, clean):
+    """Roboflow adds a parent category without boxes, which can have the name of a class."""
+    content = json.loads(split.annotation_file.read_text())
+    content["categories"] += [{"id": 0, "name": "disc"}, {"id": 9, "name": "square"}]
+    next(row for row in content["annotations"] if row["category_id"] == 2)["category_id"] = 9
+    split.annotation_file.write_text(json.dumps(content))
+    images = Images(split, SIZE, "val")
+    assert images.class_names == clean.class_names
+    assert_same_boxes(images, clean)
+
+
 def test_the_samples_are_upstreams(split, clean):
     upstream = CocoDataset(str(split.folder), split.annotations, split.images, SIZE)
     for index in range(4):

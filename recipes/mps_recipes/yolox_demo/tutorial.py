@@ -95,7 +95,7 @@ class _Records:
 
     Attributes:
         images: The number of images, pages and frames that are done.
-        skipped: The files that could not be read.
+        skipped: The files that could not be read, or not to their end.
         objects: How many objects of each class were found.
     """
 
@@ -185,6 +185,8 @@ def _detect_in_video(
         for number, frame, found in _with_detections(detector, frames, options):
             write(np.asarray(annotated(frame, list(found), font_for=drawing_font)))
             records.add(source.name, {"frame": number}, frame, found)
+    if video.fault:
+        records.add_fault(source.name, ValueError(video.fault))
 
 
 def _find_inputs(run: Run, path: Path) -> tuple[list[_Input], list[_Input]]:

@@ -71,7 +71,7 @@ class Images(Dataset):
         paths: The file of each image.
         shapes: The height and width of each image.
         rows: For each image, shape ``(boxes, 6)``: left, top, width and height in pixels, class, and 1 for a crowd.
-        class_names: The name of each class, in the order of the model's outputs.
+        class_names: The name of each class, in the order of the model's outputs. Categories of one name are one class.
         source: The file that describes the dataset.
         label_files: Every label file that was read.
         folders: The folders in which each image is expected to be listed.
@@ -101,6 +101,8 @@ class Images(Dataset):
             reach = (rows[:, :2] + rows[:, 2:4]) / [width, height]
             overhanging += [image.path] * int((reach[is_usable] > 1 + _OVERHANG).any(axis=1).sum())
             self.rows.append(rows[is_usable])
+        # Roboflow, for one, adds a parent category without boxes under the name of a class.
+        self.renumber(list(dict.fromkeys(self.class_names)))
         if not any((rows[:, 5] == 0).any() for rows in self.rows):
             raise ValueError(f"{labels.source} has no usable box: all are crowds, empty or outside the image.")
         if run and unusable:

@@ -14,7 +14,7 @@ from mps_ports.yolox import build_model, input_size, load_weights, named_config
 
 from .._checkpoints import Checkpoints, require_epochs_left, require_same
 from .._digest import CONTENT, digest
-from .._old_checkpoints import upgrade_yolox
+from .._old_checkpoints import classes_to_resume, upgrade_yolox
 from .._run import Run
 from . import shapes
 from .batch_norm import rescale_filters
@@ -263,6 +263,9 @@ def main(run: Run, splits: tuple[Split | YoloSplit, Split | YoloSplit] | None, o
         # A frozen part keeps no activations for the backward pass.
         require_room(options.batch_size, config.input_size, config.width, run.device, training=not options.freeze)
         train, val = _read_data(run, splits, config)
+        if earlier:
+            for images in (train, val):
+                images.renumber(classes_to_resume(earlier["settings"]["classes"], images.class_names))
     # A resumed run may change only the epochs. Checkpoints store these keys, so they cannot be renamed.
     settings = {
         "model": (config.name, config.width),

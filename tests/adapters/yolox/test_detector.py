@@ -142,6 +142,42 @@ def test_a_camera_that_fills_fewer_than_sixteen_bits(rgb, tmp_path, name, bits):
         np.testing.assert_array_equal(read_rgb(source), pixels)
 
 
+def test_a_hot_pixel_does_not_set_the_scale_but_a_small_object_does(rgb):
+    deep, expected = 16 * rgb.astype(np.uint16), rgb.copy()
+    deep[7, 9], expected[7, 9] = 65535, 255
+    np.testing.assert_array_equal(read_rgb(deep), expected)
+    dark = np.full((400, 400), 200, np.uint16)
+    dark[5:8, 5:8] = 40_000
+    np.testing.assert_array_equal(read_rgb(dark)[..., 0], dark >> 8)
+
+
+@pytest.mark.parametrize(("white", "step"), [(255, 1), (65535, 257), (65535, 16), (4095, 16)])
+def test_white_is_zero_at_any_depth(rgb, tmp_path, white, step):
+    stored = (white - step * rgb[..., 0].astype(int)).astype(np.min_scalar_type(white))
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric="miniswhite")
+    np.testing.assert_array_equal(read_rgb(tmp_path / "a.tif"), rgb[..., [0, 0, 0]])
+
+
+def test_imagejs_signed_sixteen_bits(rgb, tmp_path):
+    def read(values):
+        calibration = {"cf": 0, "c0": -32768.0, "c1": 1.0}
+        tifffile.imwrite(tmp_path / "a.tif", (values + 32768).astype(np.uint16), imagej=True, metadata=calibration)
+        return read_rgb(tmp_path / "a.tif")
+
+    np.testing.assert_array_equal(read(grey := rgb[..., 0].astype(int)), rgb[..., [0, 0, 0]])
+    with pytest.raises(ValueError, match="whose range is unknown"):
+        read(grey - 100)
+
+
+def test_a_thumbnail_is_no_page(detector, rgb, tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
+        writer.write(rgb[::8, ::8], subfiletype=1)
+        writer.write(rgb)
+    (streamed,) = detector.stream(path)
+    for found in (detector(path), streamed):
+        assert_same(found, detector(rgb))
+
+
 def test_sixteen_bit_colours_in_planes(rgb, tmp_path):
     planes = 16 * rgb.transpose(2, 0, 1).astype(np.uint16)
     tifffile.imwrite(tmp_path / "planes.tif", planes, photometric="rgb", planarconfig="separate")
@@ -204,6 +240,24 @@ def test_a_stack_that_is_cut_short_is_refused(detector, rgb, tmp_path, share):
     (tmp_path / "cut.tif").write_bytes(whole[: int(share * len(whole))])
     with pytest.raises(ValueError, match=r"Cannot read .*cut\.tif"):
         list(detector.stream(tmp_path / "cut.tif"))
+
+
+def test_a_trimmed_clip_is_told_from_one_that_is_cut_short(tmp_path):
+    """Frames before the time 0 are hidden by an edit list, as they are after trimming in QuickTime Player."""
+    av, path = pytest.importorskip("av"), tmp_path / "clip.mp4"
+    with av.open(path, "w", options={"movflags": "faststart"}) as container:
+        stream = container.add_stream("mpeg4", rate=10, width=32, height=32)
+        for time in range(-8, 12):
+            frame = av.VideoFrame.from_ndarray(np.random.randint(0, 256, (32, 32, 3), np.uint8))
+            frame.pts = time
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    with pytest.warns(UserWarning, match="may have been trimmed"):
+        assert len(list((whole := mps_ports.yolox.Video(path)).frames())) == 12
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    frames = list((cut := mps_ports.yolox.Video(path)).frames())
+    assert whole.fault is None
+    assert f"Only {len(frames)} of the 20 frames" in cut.fault
 
 
 def test_an_endless_stream_holds_one_batch(detector, rgb):

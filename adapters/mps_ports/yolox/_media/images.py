@@ -14,12 +14,12 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
+from .depth import to_eight_bits
+
 pillow_heif.register_heif_opener()
 
 FilePath = str | os.PathLike[str]
 ImageSource = FilePath | Image.Image | np.ndarray | Tensor
-# The bit depths that cameras store in a 16-bit pixel.
-_BIT_DEPTHS = (8, 10, 12, 14, 16)
 # Bicubic resizing takes floats from 0 to 1 this far out of that range, at a sharp edge.
 _OVERSHOOT = 0.25
 # In other formats the further frames are not pictures of their own, but previews, layers or depth maps.
@@ -35,8 +35,8 @@ def _check_size(width: int, height: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _from_array(pixels: np.ndarray) -> np.ndarray:
-    """Convert grey or colour pixels, with or without alpha, to RGB of 8 bits."""
+def _from_array(pixels: np.ndarray, *, white_is_zero: bool = False) -> np.ndarray:
+    """Convert grey or colour pixels, with or without alpha, to RGB of 8 bits. ``white_is_zero`` is for 16 bits."""
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4:
@@ -46,9 +46,7 @@ def _from_array(pixels: np.ndarray) -> np.ndarray:
     _check_size(*pixels.shape[:2])
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if pixels.itemsize == 2:
-        brightest = int(pixels.max())
-        depth = next(depth for depth in _BIT_DEPTHS if brightest < 2**depth)
-        pixels = (pixels >> (depth - 8)).astype(np.uint8)
+        pixels = to_eight_bits(pixels, white_is_zero=white_is_zero)
     return np.ascontiguousarray(pixels)
 
 
@@ -68,12 +66,18 @@ def _from_tensor(pixels: Tensor) -> np.ndarray:
 def _from_pillow(image: Image.Image) -> np.ndarray:
     """Turn a PIL image upright by its EXIF tag, and convert it to RGB."""
     _check_size(*image.size)
+    tags = dict(image.getexif()) if image.format == "TIFF" else {}
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow's conversion would clip these at 255. It opens some 16-bit files as 32-bit integers.
         pixels = np.asarray(image)
-        sixteen_bits = image.mode == "I" and pixels.min() >= 0 and pixels.max() < 2**16
-        return _from_array(pixels.astype(np.uint16) if sixteen_bits else pixels)
+        # ImageJ stores signed 16 bits as unsigned ones, with this offset in its description.
+        if pixels.dtype.kind == "u" and "\nc0=-32768" in str(tags.get(ExifTags.Base.ImageDescription)):
+            pixels = (pixels - np.int32(2**15)).astype(np.int16)
+        sixteen_bits = pixels.dtype.kind == "i" and pixels.min() >= 0 and pixels.max() < 2**16
+        # Pillow inverts such a file only up to 8 bits.
+        white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == tifffile.PHOTOMETRIC.MINISWHITE
+        return _from_array(pixels.astype(np.uint16) if sixteen_bits else pixels, white_is_zero=white_is_zero)
     if image.mode == "P":
         # Pillow warns if a palette with transparency goes straight to RGB.
         image = image.convert("RGBA")
@@ -128,10 +132,28 @@ def _open(path: FilePath) -> Image.Image:
         return Image.open(path)
 
 
+def _is_thumbnail(image: Image.Image, page: int) -> bool:
+    """Go to a page of a TIFF file, and return whether it is marked as a reduced copy of another."""
+    image.seek(page)
+    return bool(image.getexif().get(ExifTags.Base.NewSubfileType, 0) & tifffile.FILETYPE.REDUCEDIMAGE)
+
+
+def _pages(image: Image.Image) -> list[int]:
+    """Return the places of an open file's pages or frames, without its thumbnails unless it has nothing else."""
+    try:
+        # Pillow only warns if a TIFF file ends within its list of pages.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Corrupt EXIF|Truncated File")
+            pages = list(range(getattr(image, "n_frames", 1) if image.format in _FORMATS_WITH_PAGES else 1))
+            return [page for page in pages if image.format != "TIFF" or not _is_thumbnail(image, page)] or pages
+    except (TypeError, UserWarning) as error:
+        raise ValueError("its list of pages is damaged or cut short") from error
+
+
 def read_rgb(source: ImageSource) -> np.ndarray:
     """Read an image, or the first page of a file, as upright RGB pixels. Alpha is ignored, as in upstream's training.
 
-    16-bit pixels are taken to have the fewest of 8, 10, 12, 14 and 16 bits that hold the brightest one.
+    16-bit pixels are taken to have the fewest of 8, 10, 12, 14 and 16 bits that hold all but a few hot pixels.
 
     Args:
         source: A path, a PIL image, an array of uint8 or uint16 with the channels last, or a tensor with the channels
@@ -147,6 +169,8 @@ def read_rgb(source: ImageSource) -> np.ndarray:
     """
     if isinstance(source, str | os.PathLike):
         with _naming_faults(source), _open(source) as image:
+            if image.format == "TIFF" and _is_thumbnail(image, 0):
+                image.seek(_pages(image)[0])
             return _from_file(image, source)
     with _naming_faults("the image"):
         if isinstance(source, np.ndarray):
@@ -161,23 +185,17 @@ def read_rgb(source: ImageSource) -> np.ndarray:
 def count_pages(path: FilePath) -> int:
     """Return the number of pages or animation frames in an image file. It raises what ``read_rgb`` raises."""
     with _naming_faults(path), _open(path) as image:
-        try:
-            # Pillow only warns if a TIFF file ends within its list of pages.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "Corrupt EXIF|Truncated File")
-                return getattr(image, "n_frames", 1) if image.format in _FORMATS_WITH_PAGES else 1
-        except (TypeError, UserWarning) as error:
-            raise ValueError("its list of pages is damaged or cut short") from error
+        return len(_pages(image))
 
 
 def read_pages(path: FilePath) -> Iterator[tuple[int | None, np.ndarray]]:
     """Yield each page's number, from 0, and its pixels as ``read_rgb`` gives them. An only page has the number None."""
-    count = count_pages(path)
     with _naming_faults(path), _open(path) as image:
-        for page in range(count):
-            if count > 1:
+        pages = _pages(image)
+        for number, page in enumerate(pages):
+            if len(pages) > 1 or image.format == "TIFF":
                 image.seek(page)
-            yield page if count > 1 else None, _from_file(image, path)
+            yield number if len(pages) > 1 else None, _from_file(image, path)
 
 
 def is_named_like_image(path: Path) -> bool:

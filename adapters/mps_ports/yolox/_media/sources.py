@@ -108,8 +108,11 @@ def first_frames(path: FilePath) -> Iterator[Frame]:
 
 def _frames_of_file(path: Path) -> Iterator[Frame]:
     """Yield each frame or page. Only a file of one image is cheap to read again, so the others keep their pixels."""
-    for number, rgb in enumerate(Video(path).frames()) if is_video(path) else read_pages(path):
+    video = Video(path) if is_video(path) else None
+    for number, rgb in enumerate(video.frames()) if video else read_pages(path):
         yield rgb, {"path": path, "frame": number, "image": None if number is None else rgb}
+    if video and video.fault:
+        warnings.warn(video.fault, PortWarning, stacklevel=2)
 
 
 def all_frames(source: ImageSource | Iterable[ImageSource]) -> Iterator[Frame]:

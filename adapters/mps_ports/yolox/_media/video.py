@@ -11,11 +11,28 @@ import numpy as np
 from ..._core.fallback import PortWarning
 
 _SUFFIXES = (".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
+# A whole video may end before its declared length by the shorter of these.
+_SPARE_SECONDS, _SPARE_SHARE = 1, 0.1
 
 
 def is_named_like_video(path: Path) -> bool:
     """Return whether the path's extension is that of a common video format."""
     return path.suffix.lower() in _SUFFIXES
+
+
+def _is_whole_mp4(path: Path) -> bool:
+    """Return whether a file is an MP4 or QuickTime file whose parts, each headed by its length, end where it does."""
+    end, size = 0, path.stat().st_size
+    with path.open("rb") as file:
+        while end < size:
+            file.seek(end)
+            header = file.read(16)
+            # A length of 1 stands for a longer one, which follows the part's name.
+            length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
+            if length < 8 or not header[4:8].isalnum():
+                return False
+            end += length
+    return end == size
 
 
 class Video:
@@ -27,6 +44,7 @@ class Video:
     Attributes:
         frame_rate: Frames per second, or 30 if the file gives no sensible rate.
         length: The number of frames that the file declares. It can be an estimate, and is 0 if unknown.
+        fault: Once ``frames`` has ended, a sentence that says that the file is cut short, if it is.
 
     Raises:
         ValueError: If the first frame cannot be read.
@@ -41,23 +59,27 @@ class Video:
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.frame_rate = rate if 0 < rate < 1000 else 30.0
         self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+        self.fault: str | None = None
 
     def frames(self) -> Iterator[np.ndarray]:
-        """Yield each frame as an RGB array of shape ``(height, width, 3)``, and then close the file.
-
-        It warns if the file ends before its declared length.
-        """
-        readable, frame, count = True, self._first_frame, 0
+        """Yield each frame as an RGB array of shape ``(height, width, 3)``, and then close the file."""
+        readable, frame, count, seconds = True, self._first_frame, 0, 0.0
         try:
             while readable:
                 yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-                count += 1
+                count, seconds = count + 1, max(seconds, self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
                 readable, frame = self._capture.read()
         finally:
             self._capture.release()
-        if count < self.length:
+        # Some formats declare only a duration. Fewer frames fill it if the rate varies, and the sound may last longer.
+        missing = self.length - max(count, seconds * self.frame_rate + 1)
+        if missing > max(1, min(_SPARE_SECONDS * self.frame_rate, _SPARE_SHARE * self.length)):
             message = f"Only {count} of the {self.length} frames that {self._path} declares could be read."
-            warnings.warn(message, PortWarning, stacklevel=2)
+            # A clip that was trimmed without encoding it anew still declares the frames that it hides.
+            if _is_whole_mp4(self._path):
+                warnings.warn(f"{message} It may have been trimmed.", PortWarning, stacklevel=2)
+            else:
+                self.fault = message
 
     @contextlib.contextmanager
     def writer(self, path: Path) -> Iterator[Callable[[np.ndarray], object]]:
