@@ -232,7 +232,7 @@ class Run:
         if plt.get_fignums():
             save()
 
-    def finish(self, packages: list[str], *, failure: str | None = None, **metrics: object) -> None:
+    def finish(self, packages: list[str], failure: str | None = None, /, **metrics: object) -> None:
         """Write ``metrics.json``, and tell the user where the results are.
 
         Args:

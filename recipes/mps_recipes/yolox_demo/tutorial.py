@@ -251,4 +251,4 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
     print(f"Found: {summary or 'nothing'}")
     counts = {"images": records.images, "skipped": records.skipped, "objects": dict(records.objects)}
     failure = f"These files could not be read, or not to their end: {first_few(records.skipped)}."
-    run.finish(["pixeltable-yolox"], failure=failure if records.skipped else None, **counts, **options._asdict())
+    run.finish(["pixeltable-yolox"], failure if records.skipped else None, **counts, **options._asdict())
