@@ -153,6 +153,18 @@ def test_training_further_sets_the_earlier_results_aside(recipe, command, monkey
     assert left - {"best_ckpt.pth"} == {checkpoint, "notes.txt"}
 
 
+@pytest.mark.parametrize("command", [pytest.param("lymph-node", marks=needs("scvi"))], indirect=True)
+def test_regions_stay_until_the_mapping_trains_further_and_another_reference_is_refused(recipe, command):
+    Path("out/regions.csv").write_text("edited")
+    assert recipe(*command, "--epochs=1") is None
+    assert Path("out/regions.csv").exists()
+    assert recipe(*command, "--epochs=2") is None
+    assert list(Path("out").rglob("regions.csv")) == [Path("out/earlier-runs/outdated-1/regions.csv")]
+    assert Path("out/signatures.csv").exists()
+    change_content("the reference")
+    assert "the data has changed" in recipe(*command, "--epochs=3")
+
+
 @needs("yolox")
 def test_yolox_eval_and_demo_leave_a_training_whole_and_none_of_their_own_stale_results(recipe):
     pytest.importorskip("yolox.config")

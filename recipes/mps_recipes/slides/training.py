@@ -40,11 +40,16 @@ QUICK = Settings(reference_epochs=60, epochs=300, learning_rate=0.04)
 
 
 class _EpochBar(ThrottledProgressBar):
-    """Shows the epochs and the latest loss in the run's own progress bar."""
+    """Shows the epochs and the latest loss in the run's own progress bar, once the outdated results are set aside."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, name: str) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._name = run, name
+
+    def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
+        # Lightning does not get here if a resumed model has no epoch left.
+        results.set_aside_outdated(self._run, self._name)
+        super().on_train_start(trainer, pl_module)
 
     def init_train_tqdm(self, trainer: Trainer) -> tqdm:
         return self._run.progress(description="Training", total=trainer.max_epochs, unit="epoch")
@@ -60,7 +65,7 @@ def _where(run: Run) -> dict[str, Any]:
 
 def fit(run: Run, model: Model, name: str, epochs: int, **options: Any) -> None:
     """Train and save a model, and plot its loss."""
-    options |= _where(run) | {"callbacks": [_EpochBar(run)], "simple_progress_bar": False}
+    options |= _where(run) | {"callbacks": [_EpochBar(run, name)], "simple_progress_bar": False}
     for folder in (f"{name}_model", f"{name}_model_stopped"):
         run.refuse_to_replace_input(f"{folder}/model.pt")
     try:

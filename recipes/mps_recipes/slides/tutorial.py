@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import scvi
 
-from mps_ports.scvi import Cell2locationMPS, row_totals, unused_name
+from mps_ports.scvi import Cell2locationMPS, counts_digest, row_totals, unused_name
 
 # isort: split
 from cell2location.utils.filtering import filter_genes
 
 from .._checkpoints import Checkpoints, require_same
+from .._digest import CONTENT, digest
 from .._old_checkpoints import min_counts_to_resume
 from .._run import Run
 from . import genes, locations, results, signature_files, tissue, training
@@ -58,6 +59,9 @@ def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: 
         fixed["choice of the reference's columns"] = tuple(columns)
         fixed["reference (cells, genes, counts)"] = (*cells.shape, float(cells.X.sum()))
         fixed["gene filter"] = (settings.gene_min_cells, settings.gene_min_share, settings.gene_min_mean)
+        categories = cells.obs[list(filter(None, (columns.labels, columns.batch, *columns.covariates)))]
+        hashes = (pd.util.hash_pandas_object(names, index=False).to_numpy() for names in (cells.var_names, categories))
+        fixed[CONTENT] = counts_digest(cells.X), digest(hashes)
     spatial = inputs.spatial
     mapping_settings = {
         "--reference-epochs": settings.reference_epochs,
