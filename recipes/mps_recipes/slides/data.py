@@ -126,8 +126,9 @@ def _prepare_slides(adata: AnnData, source: Path, options: SpatialOptions) -> tu
     """Give the locations of one input their coordinates, slides and priors."""
     require_at_most(f"The number of locations in {source}", adata.n_obs, MAX_ROWS)
     adata = locations.on_tissue(adata, source)
-    locations.set_coordinates(adata, options.coordinates, source)
+    origin = locations.set_coordinates(adata, options.coordinates, source)
     slides = locations.find_slides(adata, options.sample_key, source)
+    locations.set_scales(adata, slides, origin)
     wanted = options.request.bin_size
     other = next((slide.bin_size for slide in slides.values() if slide.bin_size not in (None, wanted)), None)
     if wanted and other:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anndata
 import numpy as np
@@ -27,6 +28,12 @@ _SLIDE_COLUMN = re.compile(r"(sample|library|slide)([_. ]?(id|name))?|orig\.iden
 # Slides that were joined into one table overlap in at least this share of their spots.
 _OVERLAP = 0.1
 _MAX_SLIDES_TO_GUESS = 200
+# Classic Visium's spots lie 100 µm apart, on a hexagonal grid in which neighbours in a row are two columns apart.
+_GRID_MICRONS = {"array_col": 50, "array_row": 50 * 3**0.5}
+# The spots are 55 µm wide, but Space Ranger's spot_diameter_fullres is that of a theoretical spot of this width.
+_NOMINAL_SPOT_MICRONS = 65
+# Where coordinates come from: the file's own, the names of Visium HD's bins, the user's columns, or nowhere.
+Origin = Literal["file", "barcodes", "columns", "none"]
 
 
 @dataclasses.dataclass
@@ -37,11 +44,13 @@ class Slide:
         library: Its images and scale factors, as in scanpy's ``uns["spatial"][name]``.
         bin_size: The side of its bins in µm, if it is a Visium HD slide.
         has_cells: Whether its locations are single cells.
+        microns_per_unit: The length in µm of one unit of its coordinates, or None if its files do not say.
     """
 
     library: dict[str, Any]
     bin_size: float | None
     has_cells: bool
+    microns_per_unit: float | None = None
 
     @property
     def is_visium(self) -> bool:
@@ -78,21 +87,62 @@ def _libraries(adata: AnnData) -> dict[str, dict[str, Any]]:
     return {name: item for name, item in found.items() if isinstance(item, dict)} if isinstance(found, dict) else {}
 
 
-def set_coordinates(adata: AnnData, columns: tuple[str, str] | None, source: Path) -> None:
-    """Put the coordinates in ``obsm["spatial"]``. Only a bare 10x matrix may have none, and then gets NaN."""
-    if columns and (set(columns) & set(adata.obs) or "spatial" not in adata.obsm):
+def _axes(names: Iterable[object]) -> list[tuple[object, object]]:
+    """Return each pair of names for an x and a y, such as ``cx`` and ``cy``, or ``imagecol`` and ``imagerow``."""
+    by_text = {str(name).lower(): name for name in names}
+    return [
+        (name, by_text[other])
+        for text, name in by_text.items()
+        for x, y in (("x", "y"), ("column", "row"), ("col", "row"))
+        for match in re.finditer(x, text)
+        if (other := text[: match.start()] + y + text[match.end() :]) in by_text
+    ]
+
+
+def _from_table(table: pd.DataFrame, source: Path) -> np.ndarray:
+    """Return the x and y in a table of ``obsm``, by name, and any z. Columns whose names tell nothing go by order."""
+    pairs = _axes(table)
+    # Seurat and Space Ranger give the place in the grid beside that in the image.
+    pairs = [pair for pair in pairs if str(pair[0]).lower() not in ("col", "array_col")] or pairs
+    numbers = table.select_dtypes("number")
+    if len(pairs) == 1:
+        return table[[*pairs[0], *(name for name in numbers if name in ("z", "Z"))]].to_numpy()
+    if not pairs and numbers.shape[1] <= 3:
+        return numbers.to_numpy()
+    raise ValueError(
+        f"--spatial: it is unclear which columns of obsm['spatial'] in {source} are x and y. Name two of them with "
+        f"--coordinates X Y: {', '.join(map(str, table))}."
+    )
+
+
+def set_coordinates(adata: AnnData, columns: tuple[str, str] | None, source: Path) -> Origin:
+    """Put the coordinates in ``obsm["spatial"]``, and return where they are from. An input with none gets NaN."""
+    stored = next((adata.obsm[key] for key in ("spatial", "X_spatial") if key in adata.obsm), None)
+    origin: Origin = "file"
+    if isinstance(stored, pd.DataFrame):
+        # The table gives way to an array, so its columns move to obs.
+        for name, values in stored.items():
+            adata.obs[unused_name(str(name), adata.obs)] = values.array
+    if columns and isinstance(stored, pd.DataFrame) and set(columns) <= set(stored):
+        found, origin = stored[list(columns)].to_numpy(), "columns"
+    elif columns and (set(columns) & set(adata.obs) or stored is None):
         found = np.stack([pd.to_numeric(check_column(adata, axis, "--coordinates"), "coerce") for axis in columns], 1)
-    elif key := next((key for key in ("spatial", "X_spatial") if key in adata.obsm), None):
-        found = np.asarray(adata.obsm[key])
+        origin = "columns"
+    elif stored is not None:
+        found = _from_table(stored, source) if isinstance(stored, pd.DataFrame) else np.asarray(stored)
     elif (bins := adata.obs_names.str.extract(_BIN_BARCODE)).notna().all(axis=None):
         size, row, column = bins.to_numpy(float).T
-        found = np.stack([column * size, row * size], 1)
-    elif set(adata.obs) <= {"library_id"} and _libraries(adata):
-        print(f"Warning: no positions lie beside {source}, so it gets tables but no maps.")
-        adata.obsm["spatial"] = np.full((adata.n_obs, 2), np.nan)
-        return
-    else:
+        found, origin = np.stack([column * size, row * size], 1), "barcodes"
+    elif _axes(adata.obs.select_dtypes("number")):
+        # These may be the coordinates, or an embedding. The error below lists them.
         found = np.empty(0)
+    else:
+        found = np.full((adata.n_obs, 2), np.nan)
+    # An earlier run has stored NaN for an input without coordinates.
+    if origin == "file" and found.ndim == 2 and pd.isna(found).all():
+        print(f"{source} has no coordinates, in it or beside it, so it gets tables but no maps.")
+        adata.obsm["spatial"] = np.full((adata.n_obs, 2), np.nan)
+        return "none"
     found = found if found.dtype.kind in "iuf" else found.astype(float)
     if found.ndim == 2 and (gaps := ~np.isfinite(found).all(1)).any() and not gaps.all():
         raise ValueError(
@@ -106,6 +156,7 @@ def set_coordinates(adata: AnnData, columns: tuple[str, str] | None, source: Pat
             f"must name two columns of obs that do. The columns of numbers are: {numeric}."
         )
     adata.obsm["spatial"] = found
+    return origin
 
 
 def _text_columns(adata: AnnData) -> list[str]:
@@ -163,6 +214,32 @@ def find_slides(adata: AnnData, sample_key: str | None, source: Path) -> dict[st
         has_cells = "cellid_" in row.name or any(pd.notna(row.get(column)) for column in _CELL_COLUMNS)
         slides[name] = Slide(library, None if has_cells else bin_size, has_cells)
     return slides
+
+
+def _microns_per_unit(slide: Slide, obs: pd.DataFrame, xy: np.ndarray) -> float | None:
+    """Return the scale of the coordinates that a slide's own files gave it, if they tell it."""
+    scales = slide.library.get("scalefactors", {})
+    if size := scales.get("microns_per_pixel") or slide.library.get("metadata", {}).get("microns_per_unit"):
+        return float(size)
+    if slide.has_cells or not (diameter := scales.get("spot_diameter_fullres")):
+        return None
+    if slide.bin_size:
+        return float(slide.bin_size / diameter)
+    if set(_GRID_MICRONS) <= set(obs.select_dtypes("number")) and (spread := xy[:, :2].var(0).sum()) > 0:
+        # The grid is the more exact measure, and the spread of the spots does not depend on how it is turned.
+        return float(np.sqrt(sum(obs[name].var(ddof=0) * step**2 for name, step in _GRID_MICRONS.items()) / spread))
+    return float(_NOMINAL_SPOT_MICRONS / diameter)
+
+
+def set_scales(adata: AnnData, slides: dict[str, Slide], origin: Origin) -> None:
+    """Give each slide its ``microns_per_unit``. ``origin`` is what ``set_coordinates`` returned."""
+    for name, rows in adata.obs.groupby(SLIDE, observed=True).indices.items():
+        if origin == "file":
+            slides[name].microns_per_unit = _microns_per_unit(
+                slides[name], adata.obs.iloc[rows], adata.obsm["spatial"][rows]
+            )
+        elif origin == "barcodes":
+            slides[name].microns_per_unit = 1.0
 
 
 def on_tissue(adata: AnnData, source: Path) -> AnnData:

@@ -160,7 +160,6 @@ def test_several_slides_get_a_map_each(recipe):
     [
         (None, [], "--labels-key is needed. The columns are: cell_type"),
         (None, ["--labels-key", "type"], "there is no column 'type'"),
-        (lambda s, r: s.obsm.pop("spatial"), None, "obsm['spatial']"),
         (lambda s, r: s.obsm.update(spatial=s.obsm["spatial"][:, :1]), None, "obsm['spatial']"),
         (lambda s, r: setattr(s, "X", s.X.log1p()), None, "in X hold fractions"),
         (lambda s, r: setattr(r, "X", -r.X), None, "in X hold negative"),

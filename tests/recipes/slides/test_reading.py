@@ -258,6 +258,64 @@ def test_an_option_that_no_input_has_a_use_for_is_refused(spatial, choice, optio
         load("run", request=choice)
 
 
+def test_the_scale_is_known_only_where_the_files_tell_it(spatial):
+    def scale(path, **options):
+        (slide,) = load(path, **options).slides.values()
+        return slide.microns_per_unit
+
+    write_xenium(spatial, Path("xenium"))
+    write_visium_hd(spatial, Path("hd"))
+    assert (scale("xenium"), scale("hd")) == (1, 0.5)
+    row, column = np.divmod(np.arange(spatial.n_obs), 18)
+    column = 2 * column + row % 2
+    # The grid is turned by a right angle, and a pixel is 0.8 µm.
+    spatial.obsm["spatial"] = np.c_[row * 86.6, column * -50] / 0.8
+    for scales, columns, expected in [
+        ({}, {}, None),
+        ({"spot_diameter_fullres": 130}, {}, 0.5),
+        ({"spot_diameter_fullres": 32, "bin_size_um": 8}, {}, 0.25),
+        ({"spot_diameter_fullres": 130}, {"array_row": row, "array_col": column}, 0.8),
+    ]:
+        spatial.uns["spatial"], spatial.obs = {"A1": {"scalefactors": scales}}, spatial.obs.assign(**columns)
+        spatial.write_h5ad("slide.h5ad")
+        assert scale("slide.h5ad") == (expected and pytest.approx(expected, rel=1e-4))
+    assert scale("slide.h5ad", coordinates=("array_col", "array_row")) is None
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"y": "y", "x": "x"},
+        {"imagerow": "y", "imagecol": "x"},
+        {"x": "x", "y": "y", "cell": "name"},
+        {"row": "other", "col": "other", "imagerow": "y", "imagecol": "x"},
+        {"spatial_1": "x", "spatial_2": "y"},
+    ],
+)
+def test_a_table_of_coordinates_is_read_by_name(spatial, columns):
+    known = pd.DataFrame(spatial.obsm["spatial"], spatial.obs_names, ["x", "y"]).assign(name="a", other=1)
+    saved = spatial.copy()
+    saved.obsm["spatial"] = pd.DataFrame({name: known[meant] for name, meant in columns.items()})
+    saved.write_h5ad("slide.h5ad")
+    assert_same(inputs := load("slide.h5ad"), spatial)
+    assert set(columns) <= set(inputs.spatial.obs)
+
+
+def test_a_table_with_two_pairs_of_coordinates_needs_a_choice(spatial):
+    xy, saved = spatial.obsm["spatial"], spatial.copy()
+    saved.obsm["spatial"] = pd.DataFrame(np.c_[xy % 7, xy], spatial.obs_names, ["fov_x", "fov_y", "all_x", "all_y"])
+    saved.write_h5ad("slide.h5ad")
+    with pytest.raises(ValueError, match="--coordinates X Y: fov_x, fov_y, all_x, all_y"):
+        load("slide.h5ad")
+    assert_same(load("slide.h5ad", coordinates=("all_x", "all_y")), spatial)
+
+
+def test_a_file_without_coordinates_gets_tables_only(spatial, capsys):
+    anndata.AnnData(spatial.X, spatial.obs.assign(depth=1), spatial.var).write_h5ad("slide.h5ad")
+    assert np.isnan(load("slide.h5ad").spatial.obsm["spatial"]).all()
+    assert "tables but no maps" in capsys.readouterr().out
+
+
 def test_coordinates_in_obs(spatial):
     saved = anndata.AnnData(spatial.X, pd.DataFrame(spatial.obsm["spatial"], columns=["cx", "cy"]), spatial.var)
     saved.write_h5ad("slide.h5ad")

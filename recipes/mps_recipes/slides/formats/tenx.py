@@ -46,6 +46,7 @@ _SPOT_FILES = (
     *("tissue_positions.parquet", "tissue_positions.csv", "tissue_positions_list.csv"),
     *("aggr_tissue_positions.csv", "aggr_tissue_positions_list.csv"),
 )
+_XENIUM_FILES = ("cells.parquet", "cells.csv")
 # If a larger share of the segmented cells lacks an outline, the outlines are those of another slide.
 _MAX_WITHOUT_OUTLINE = 0.01
 _SPOT_COLUMNS = ["in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres"]
@@ -217,7 +218,7 @@ def _with_positions(adata: AnnData, places: list[_Place]) -> AnnData:
     """Add the coordinates, and the other columns of their file, if there is one."""
     if path := _find(places, *_SPOT_FILES):
         table, axes = _read_spots(path), ["pxl_col_in_fullres", "pxl_row_in_fullres"]
-    elif path := _find(places, "cells.parquet", "cells.csv"):
+    elif path := _find(places, *_XENIUM_FILES):
         table, axes = _read_xenium_cells(path), ["x_centroid", "y_centroid"]
     elif path := _find(places, "cell_segmentations.geojson"):
         table, axes = _read_outlines(path), ["x", "y"]
@@ -283,7 +284,10 @@ def read(path: Path, request: Request) -> AnnData:
     adata = _with_positions(adata, places)
     if (slides := _aggregated_slides(adata.obs_names, names, places)) is None:
         name = names[0] if len(names) == 1 else None
-        adata.uns["spatial"] = {name or _slide_name(matrix) or "slide": _read_library(places)}
+        library = _read_library(places)
+        if _find(places, *_XENIUM_FILES) and not _find(places, *_SPOT_FILES):
+            library["metadata"] = {"microns_per_unit": 1.0}
+        adata.uns["spatial"] = {name or _slide_name(matrix) or "slide": library}
     else:
         adata.obs["library_id"] = slides
         adata.uns["spatial"] = {
