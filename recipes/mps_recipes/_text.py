@@ -99,14 +99,6 @@ def file_names(names: Iterable[str]) -> list[str]:
     return distinct(name.encode(errors="replace")[:_MAX_FILE_NAME_BYTES].decode(errors="ignore") for name in allowed)
 
 
-def separator_of(row: str) -> str:
-    """Return the separator that the csv module finds in a table's row, or raise ``csv.Error``."""
-    sniffer = csv.Sniffer()
-    # The comma is tried after the semicolon, so that "1,25;2,5;3,75" has three cells.
-    sniffer.preferred = [";", "\t", "|", ",", " "]
-    return sniffer.sniff(row, "".join(sniffer.preferred)).delimiter
-
-
 def csv_text(text: str) -> str:
     """Return a CSV cell that a spreadsheet shows as text: ``=1+1`` gets an apostrophe. ``from_csv_text`` undoes it."""
     return "'" + text if _FORMULA.match(text) else text
@@ -115,3 +107,8 @@ def csv_text(text: str) -> str:
 def from_csv_text(cell: str) -> str:
     """Return the text that ``csv_text`` made ``cell`` from."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def listed(option: str | None) -> tuple[str, ...]:
+    """Return the names in an option such as ``--columns x,y,z``. A name that has a comma needs double quotes."""
+    return tuple(name.strip() for name in next(csv.reader([option], skipinitialspace=True))) if option else ()

@@ -9,8 +9,10 @@ import trimesh
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mps_recipes._tables import read_table
+from mps_recipes._text import listed
 from mps_recipes.pointnet.meshes import read_mesh
-from mps_recipes.pointnet.tables import read_table
+from mps_recipes.pointnet.tables import read_points
 
 POINTS = np.array([[1.25, 2.5, 3.75], [-4, 5.5, 6], [7, 80.125, -9], [0.5, 0, 1000.5], [3, 2, 1]])
 FRAME = pd.DataFrame(POINTS, columns=list("xyz"))
@@ -48,6 +50,10 @@ TEXTS = {
         header=["Normal X", "Position Z [µm]", "Position Y [µm]", "Position X [µm]"], index=False
     ),
     "titles and empty rows": "Scan 3 of 12\n\n" + FRAME.to_csv(index=False) + ",,\n\n",
+    "two scans": "2\n" + PLAIN.replace("\n7.0", "\n3\n7.0"),
+    "units between blanks": "z [mm] y [mm] x [mm]\n"
+    + FRAME[["z", "y", "x"]].to_csv(sep=" ", header=False, index=False),
+    "a note below": FRAME.to_csv(index=False) + "\nSource: the second scanner\n",
     "comments": "# 1 2 3\n" + PLAIN.replace("\n", " # a remark\n# a line\n", 1),
 }
 
@@ -58,7 +64,7 @@ def read(tmp_path, content, *wanted):
         path.write_text(content, "utf-8")
     else:
         np.save(path := tmp_path / "points.npy", content)
-    return read_table(path, *wanted)
+    return read_points(path, *wanted)
 
 
 @pytest.mark.parametrize("style", TEXTS)
@@ -69,7 +75,7 @@ def test_text_in_every_style_gives_the_same_points(tmp_path, style):
 def test_utf_16_is_refused_with_the_encoding_to_use(tmp_path):
     FRAME.to_csv(tmp_path / "points.csv", encoding="utf-16")
     with pytest.raises(ValueError, match="must be text in UTF-8"):
-        read_table(tmp_path / "points.csv")
+        read_points(tmp_path / "points.csv")
 
 
 @given(
@@ -84,7 +90,7 @@ def test_columns_are_found_by_name(tmp_path_factory, order, marks, encoding, end
     path = tmp_path_factory.getbasetemp() / "points.csv"
     options = {"sep": marks[0], "decimal": marks[1], "lineterminator": ending, "quoting": quoting}
     FRAME.assign(größe=7, note="é, b")[order].to_csv(path, encoding=encoding, index=index, **options)
-    np.testing.assert_array_equal(read_table(path), POINTS)
+    np.testing.assert_array_equal(read_points(path), POINTS)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +112,11 @@ def test_normals_and_parts_are_found_by_name(tmp_path):
     ("content", "message"),
     [
         ("7\n" + PLAIN, "declares 7 points, but holds 5"),
+        ("5\n" + PLAIN + "6\n" + PLAIN, "scan 2 declares 6 points, but holds 5"),
+        ("a,b,c,d\n0.5,1.5,2,3\n0.7,4,5.5,6\n", "unclear which of a, b, c, d are x, y, z. Choose them with --columns"),
+        ("Area,Volume,Depth\n0.5,1.5,2\n0.7,4,5.5\n", "unclear which of Area"),
+        ("0,5;2;3\n" * 300 + "1.234;5;6\n", "both commas and points"),
+        ("1.5;2;3\n" * 300 + "1;5,234;6\n", "both commas and points"),
         (PLAIN + "1 2", "line 6, z is empty"),
         ("1,2,\n" + PLAIN.replace(" ", ","), "line 1, z is empty"),
         ("x,y,z\n1,2,3\n\n4,n/a,6\n", "line 4, y is 'n/a'"),
@@ -123,7 +134,7 @@ def test_normals_and_parts_are_found_by_name(tmp_path):
         ("1,234\t2.5\t3\n12\t5\t6\n", "both commas and points"),
         ("1,25 2,5 3,75\n4,5 5,5 6,5\n", "line 1, y is '25 2'"),
         ("x,y,z\n1,25,2,5,3,75\n4,5,5,5,6,5\n", "line 2 has more cells"),
-        ("x,y,z\n", "no row of x, y and z"),
+        ("x,y,z\n", "no row of numbers"),
         (np.ones((6, 100)), "a row for each point"),
         (np.ones((4, 5, 3)), r"shape \(4, 5, 3\)"),
         (np.ones((0, 3)), "no points"),
@@ -134,11 +145,32 @@ def test_what_is_unclear_or_incomplete_is_named(tmp_path, content, message):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize("columns", ["CX,CY,CZ", "3-5", "3, CY, 5"])
+def test_the_user_can_list_the_columns(tmp_path, columns):
+    content = FRAME.assign(n=4, v=9.5)[["n", "v", *"xyz"]].to_csv(
+        header=["Nb", "Volume", "CX", "CY", "CZ"], index=False
+    )
+    np.testing.assert_array_equal(read(tmp_path, content, "xyz", listed(columns)), POINTS)
+    for wrong, message in {"CX,CY": "lists 2 columns", "CX,CY,6": "no column '6'", "CX,3,CZ": "twice"}.items():
+        with pytest.raises(ValueError, match=message):
+            read(tmp_path, content, "xyz", listed(wrong))
+
+
+@pytest.mark.parametrize("digits", [2, 3])
+def test_decimal_commas_are_parsed_as_fast_as_points_and_never_as_text(tmp_path, digits):
+    points = np.random.default_rng(0).uniform(1, 900, (300, 3)).round(digits)
+    pd.DataFrame(points).to_csv(
+        path := tmp_path / "a.csv", sep=";", decimal=",", float_format=f"%.{digits}f", header=False
+    )
+    assert set(read_table(path).rows.dtypes[1:4]) == {np.dtype(float)}
+    np.testing.assert_allclose(read_points(path), points, rtol=1e-15)
+
+
 def test_an_array_that_is_cut_short_is_refused(tmp_path):
     np.save(content := io.BytesIO(), POINTS)
     (tmp_path / "cut.npy").write_bytes(content.getvalue()[:-8])
     with pytest.raises(ValueError, match="cut short"):
-        read_table(tmp_path / "cut.npy")
+        read_points(tmp_path / "cut.npy")
 
 
 @pytest.mark.parametrize(

@@ -78,12 +78,13 @@ def _split_files(by_split: dict[str, list[Path]]) -> tuple[list[Path], list[Path
     return shuffled[num_held_out:], shuffled[:num_held_out]
 
 
-def read_folder(root: Path, run: Run) -> Split:
+def read_folder(root: Path, run: Run, columns: tuple[str, ...] = ()) -> Split:
     """Read shapes that are sorted into a folder for each class.
 
     Args:
         root: The folder that holds the classes' folders, or folders train and test that hold them.
         run: The run, whose results are left out.
+        columns: What ``--columns`` lists.
 
     Returns:
         The classes and the shapes, each with its class's number in ``y``.
@@ -112,7 +113,7 @@ def read_folder(root: Path, run: Run) -> Split:
         f"{len(classes):,} classes, with {len(training_labels):,} shapes to train on, {len(held_out_labels):,} to test"
     )
     labels = training_labels | held_out_labels
-    all_shapes = files.read_all(list(labels), files.read_shape, run)
+    all_shapes = files.read_all(list(labels), functools.partial(files.read_shape, columns=columns), run)
     for shape, label in zip(all_shapes, labels.values(), strict=True):
         shape.y = torch.tensor([label])
     content = digest([*labels, np.array(list(labels.values()))])
@@ -172,7 +173,7 @@ def main(run: Run, folder: Path | None, settings: Settings, resume: bool) -> Non
             classes, training, held_out, content = generate()
         else:
             folder = folder or files.download_folder(MODELNET_URL, "ModelNet10")
-            classes, training, held_out, content = read_folder(folder, run)
+            classes, training, held_out, content = read_folder(folder, run, settings.columns)
         batch_size = min(settings.batch_size, len(training))
         job, needed = (
             f"A batch of {batch_size:,} shapes of {points:,} points",

@@ -19,11 +19,18 @@ BatchSize = Annotated[
 Epochs = Annotated[
     int | None, Option(min=1, max=MAX_EPOCHS, help="Passes over the training set.", show_default="the example's")
 ]
+Columns = Annotated[
+    str | None,
+    Option(
+        help="The columns of a table with x, y, z and, to segment, nx, ny, nz and the part, as in CX,CY,CZ or 3-5.",
+        show_default="by name",
+    ),
+]
 
 
 def _require_frameworks() -> None:
     """Raise an error that names the cause if a package is missing, or if this torch is too new for PyG."""
-    require("pyg", "pandas", "torch_geometric", "torchmetrics", "trimesh")
+    require("pyg", "pandas", "pyarrow", "torch_geometric", "torchmetrics", "trimesh")
     import mps_ports.pyg  # noqa: F401  (importing it makes the second check)
 
 
@@ -40,11 +47,13 @@ def pointnet_classification(
     points: Annotated[
         int | None, Option(min=16, max=MAX_POINTS, help="Points sampled from each shape.", show_default="1024")
     ] = None,
+    columns: Columns = None,
     resume: Resume = False,
 ) -> None:
     """Classify shapes with PointNet++, by default those of ModelNet10."""
     _require_frameworks()
     from .._run import Run
+    from .._text import listed
     from . import classification
     from .training import OUTPUTS
 
@@ -52,9 +61,8 @@ def pointnet_classification(
     with Run(
         "pointnet-classification", quick=quick, device=device, out=out, seed=seed, inputs=[data], outputs=OUTPUTS
     ) as run:
-        classification.main(
-            run, data, with_given(defaults, epochs=epochs, batch_size=batch_size, points=points), resume
-        )
+        settings = with_given(defaults, epochs=epochs, batch_size=batch_size, points=points, columns=listed(columns))
+        classification.main(run, data, settings, resume)
 
 
 def pointnet_segmentation(
@@ -69,11 +77,13 @@ def pointnet_segmentation(
     category: Annotated[str, Option(help="A category of ShapeNet, or a folder's name in --data.")] = "Airplane",
     epochs: Epochs = None,
     batch_size: BatchSize = None,
+    columns: Columns = None,
     resume: Resume = False,
 ) -> None:
     """Segment shapes into parts with PointNet++, by default ShapeNet's airplanes."""
     _require_frameworks()
     from .._run import Run
+    from .._text import listed
     from . import segmentation
     from .training import OUTPUTS
 
@@ -81,4 +91,5 @@ def pointnet_segmentation(
     with Run(
         "pointnet-segmentation", quick=quick, device=device, out=out, seed=seed, inputs=[data], outputs=OUTPUTS
     ) as run:
-        segmentation.main(run, data, category, with_given(defaults, epochs=epochs, batch_size=batch_size), resume)
+        settings = with_given(defaults, epochs=epochs, batch_size=batch_size, columns=listed(columns))
+        segmentation.main(run, data, category, settings, resume)

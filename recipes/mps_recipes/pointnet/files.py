@@ -1,6 +1,6 @@
 """Read meshes and point clouds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from .._download import download
 from .._limits import require_at_most, require_memory
 from .._run import Run
 from . import meshes
-from .tables import read_table
+from .tables import POSITION, read_points
 
 MESHES = tuple(meshes.CHECKS)
 TABLES = (".npy", ".xyz", ".pts", ".txt", ".csv", ".tsv", ".asc")
@@ -49,11 +49,12 @@ def normalised(points: np.ndarray) -> torch.Tensor:
     return torch.tensor(centred * (0.999999 / np.abs(centred).max()), dtype=torch.float32)
 
 
-def read_shape(path: Path) -> Data:
+def read_shape(path: Path, columns: Sequence[str] = ()) -> Data:
     """Read a mesh or a cloud.
 
     Args:
         path: A file with a suffix in ``MESHES`` or ``TABLES``.
+        columns: The columns of a table with x, y and z, as ``--columns`` lists them.
 
     Returns:
         Normalised positions in ``pos``, of shape (points, 3). A mesh also has ``face``, of shape (3, faces).
@@ -62,7 +63,7 @@ def read_shape(path: Path) -> Data:
         ValueError: If the file holds no usable shape.
     """
     if path.suffix.lower() in TABLES:
-        return Data(pos=normalised(read_table(path)))
+        return Data(pos=normalised(read_points(path, POSITION, columns)))
     vertices, faces = meshes.read_mesh(path)
     data = Data(pos=normalised(vertices))
     if faces is not None:

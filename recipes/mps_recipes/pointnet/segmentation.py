@@ -1,5 +1,6 @@
 """PyG's ``pointnet2_segmentation.py``: learn to which part of its shape each point belongs."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -25,14 +26,14 @@ EXAMPLE = Settings(epochs=30, batch_size=12)
 QUICK = Settings(epochs=10, batch_size=4, anneal=True)
 _MAX_TRAINING_POINTS = 2560
 _SHAPES_SHOWN = 4
-_COLUMNS = (*tables.POSITION, "nx", "ny", "nz", "part")
+_COLUMNS = (*tables.POSITION, *tables.NORMAL, "part")
 # A lower bound on the memory that a batch takes for each of its points.
 _TRAINING_BYTES_PER_POINT, _TEST_BYTES_PER_POINT = 12_000, 3_000
 
 
-def _read_shape(path: Path) -> Data:
+def _read_shape(path: Path, columns: tuple[str, ...]) -> Data:
     """Read one of ShapeNet's tables, with the normals in ``x`` and the part numbers in ``y``."""
-    table = tables.read_table(path, _COLUMNS)
+    table = tables.read_points(path, _COLUMNS, columns)
     if (table[:, 6] % 1).any():
         raise ValueError("each row must hold a position, a normal and a part number, which must be whole")
     normals, parts = torch.tensor(table[:, 3:6], dtype=torch.float32), torch.tensor(table[:, 6]).long()
@@ -52,13 +53,14 @@ def _listed_files(root: Path, folder: str, split: str) -> list[Path]:
     return [root / folder / name for name, entry in zip(names, entries, strict=True) if entry.parent.name == folder]
 
 
-def read_folder(root: Path, category: str, run: Run) -> Split:
+def read_folder(root: Path, category: str, run: Run, columns: tuple[str, ...] = ()) -> Split:
     """Read one category of ShapeNet's part benchmark. As in the example, its validation shapes are trained on.
 
     Args:
         root: The benchmark's folder, or one laid out like it.
         category: The name of a category, such as "Airplane", or of a folder in ``root``.
         run: The run that shows the progress.
+        columns: What ``--columns`` lists.
 
     Returns:
         The part numbers in the files, and the shapes, whose ``y`` numbers those parts from 0.
@@ -76,7 +78,7 @@ def read_folder(root: Path, category: str, run: Run) -> Split:
     listed = {*training, *held_out}
     present = run.files_in(root / folder, lambda path: True, "a file") if (root / folder).is_dir() else []
     report_skipped([path for path in present if path not in listed], "not listed in train_test_split")
-    all_shapes = files.read_all(training + held_out, _read_shape, run)
+    all_shapes = files.read_all(training + held_out, functools.partial(_read_shape, columns=columns), run)
     for path, shape in zip(held_out, all_shapes[len(training) :], strict=True):
         require_at_most(f"The number of points in the test shape {path}", shape.num_nodes, MAX_POINTS)
     parts = torch.cat([shape.y.unique() for shape in all_shapes]).unique()
@@ -150,7 +152,7 @@ def main(run: Run, folder: Path | None, category: str, settings: Settings, resum
             split = generate()
         else:
             folder = folder or files.download_folder(SHAPENET_URL, Path(SHAPENET_URL).stem)
-            split = read_folder(folder, category, run)
+            split = read_folder(folder, category, run, settings.columns)
     parts, training, held_out, _ = split
     points = min(_MAX_TRAINING_POINTS, max(shape.num_nodes for shape in training))
     _require_memory(run, split, points, settings.batch_size)

@@ -1,8 +1,5 @@
-"""Read a table with one point in each row, and choose its columns by name."""
+"""Choose the columns of a table that has one point in each row."""
 
-import csv
-import functools
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .._numbers import as_numbers, counts_rows, refuse_thousands_commas
-from .._text import separator_of
+from .._tables import NUMBER, Table, as_numbers, read_table
 
 POSITION = ("x", "y", "z")
+NORMAL = ("nx", "ny", "nz")
 # The names of ParaView, of napari and scikit-image (whose first axis is z), and of surveyors.
 _OTHER_NAMES = {
     "x": "points 0|(axis|centroid) 2|easting",
@@ -23,92 +20,24 @@ _OTHER_NAMES = {
 # What a column's name may be, once it is in lower case with spaces between its words. Better matches come first.
 _NAME_PATTERNS = {
     **{axis: (axis, rf"(?!.*\bnorm)(.* )?(pos|position|coord)?{axis}( .*)?", _OTHER_NAMES[axis]) for axis in POSITION},
-    **{f"n{axis}": (rf"(n|norm|normal|normals) ?{axis}|{axis} norm(al)?",) for axis in POSITION},
+    **{
+        f"n{axis}": (rf"(n|norm|normal|normals) ?{axis}|{axis} norm(al)?|normals {number}",)
+        for number, axis in enumerate(POSITION)
+    },
     "part": ("part", r"(.* )?(part|label|class|classification|seg|segment)( .*)?"),
 }
 # The names of columns that are certainly no coordinates.
 _NO_POSITION = re.compile(
-    r"(.* )?(id|index|nb|no|number|label|class|time|t|frame"
+    r"(.* )?(id|index|nb|no|number|label|class|part|time|t|frame|red|green|blue|n ?[xyz]|normals?"
     r"|area|volume|vol|surface|size|radius|diameter|intensity)( .*)?"
 )
-_NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-# The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
-_COMMENT = re.compile(r"\s*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+")
-# Digits in groups, as in "1,234.5" or "1 234". Such a cell is no number, but neither is it a name.
-_GROUPED_DIGITS = r"[-+−]?[\d.,]+(\s+[-+−]?[\d.,]+)*"
 _SUMMARY = re.compile(r"(grand )?total:?|sum|mean|average", re.IGNORECASE)
-_MAX_LINES_ABOVE = 200
-# The table is as wide as the widest of its header and this many rows. Shorter rows end in empty cells.
-_ROWS_FOR_WIDTH = 20
 # A table with more columns than this, and fewer rows than columns, probably has a point in each column.
 _MAX_LIKELY_COLUMNS = 32
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    """Split a line from the top of a file, without a comment's mark or units in brackets."""
-    line = re.sub(rf"^{_COMMENT.pattern}|\[.*?\]|\(.*?\)", "", line.replace("\t", " ") if separator == " " else line)
-    cells = next(csv.reader([line.strip(" \n")], delimiter=separator, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
-def _is_point(line: str, separator: str) -> bool:
-    """Return whether a line is a row of the table, be it an incomplete one, and no title, count or header."""
-    is_number = [bool(_NUMBER.fullmatch(cell)) for cell in _cells(line, separator)]
-    # If spaces separate the cells, a title such as "Scan 3 of 12" splits into cells too.
-    needed = 3 if separator == " " and len(is_number) > 3 else 2
-    return not _COMMENT.match(line) and sum(is_number) >= needed
-
-
-def _is_pandas_header(line: str, next_line: str) -> bool:
-    """Return whether a line is ``0,1,2`` or ``,0,1,2``, as pandas heads columns that have no names."""
-    cells = line.strip().removeprefix(",").split(",")
-    return cells == [str(number) for number in range(len(cells))] and (line.startswith(",") or "." in next_line)
-
-
-def _separator(top: list[str]) -> str:
-    """Return the separator of a row from the top of a file. A space stands for any blanks."""
-    rows = [line.strip() for line in top if re.search(r"\d\D+\d+\D+\d", line) and not _COMMENT.match(line)]
-    separator = separator_of(row := rows[len(rows) // 2])
-    # Aligned columns can have both spaces and tabs between their numbers.
-    return " " if separator == "\t" and re.search(r"\.\d\S* +[-+\d]", row) else separator
-
-
-def _read_text(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
-    """Return a text file's rows, indexed by their line numbers, and the cells of the lines above them."""
-    # Only numbers and the columns' names matter, so text in another 8-bit encoding does no harm.
-    with path.open(encoding="utf-8-sig", errors="replace") as text:
-        top = list(itertools.islice(text, _MAX_LINES_ABOVE))
-        try:
-            separator = _separator(top)
-            start = next(number for number, line in enumerate(top) if _is_point(line, separator))
-        except (csv.Error, IndexError, StopIteration) as error:
-            raise ValueError(
-                "it has no row of x, y and z. It must be text in UTF-8, with one kind of separator between the numbers"
-            ) from error
-        start += _is_pandas_header(top[start], "".join(top[start + 1 : start + 2]))
-        text.seek(0)
-        table = pd.read_csv(
-            text,
-            sep=r"\s+" if separator == " " else separator,
-            names=range(max(len(_cells(line, separator)) for line in top[: start + _ROWS_FOR_WIDTH])),
-            index_col=False,
-            skiprows=start,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            keep_default_na=False,
-            na_values=[""],
-            low_memory=False,
-        )
-    table.index += start + 1
-    if not pd.api.types.is_numeric_dtype(table[0]):
-        table = table[~table[0].astype(str).str.match(_COMMENT.pattern)]
-    # A comment of one number, such as a year, is not the number of points.
-    above = [line for line in top[:start] if not re.fullmatch(rf"{_COMMENT.pattern}\s*\d+\s*", line)]
-    return table.dropna(how="all"), [_cells(line, separator) for line in above]
-
-
-def _read_array(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
-    """Return the rows of a ``.npy`` file, numbered from 1, and the names of its fields if it has any."""
+def _read_array(path: Path) -> Table:
+    """Return the rows of a ``.npy`` file, numbered from 1, with the names of its fields as their header."""
     try:
         # Memory-mapping the file checks that it is as long as its header declares.
         array = np.array(np.lib.format.open_memmap(path, "r"))
@@ -121,20 +50,14 @@ def _read_array(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
         raise ValueError(f"it must have a row of numbers for each point, but is {array.dtype} of shape {array.shape}")
     columns = [array[name] for name in names] if names else array.T
     rows = np.asarray(columns, "float64").T
-    return pd.DataFrame(rows, index=range(1, len(rows) + 1)), [list(names)] if names else []
-
-
-def _is_text(column: pd.Series) -> bool:
-    """Return whether a column holds names or the like, and not one number."""
-    if pd.api.types.is_numeric_dtype(column):
-        return column.dtype == bool
-    return not (as_numbers(column).notna().any() or column.astype(str).str.fullmatch(_GROUPED_DIGITS).any())
+    return Table(pd.DataFrame(rows, index=range(1, len(rows) + 1)), [list(names)] if names else [])
 
 
 def _words(header: list[str]) -> list[str]:
     """Return the columns' names in lower case, with spaces between their words, and the axes of space from 0 to 2."""
-    # A capital after a small letter starts a word, as in CentroidX.
-    words = [" ".join(re.findall(r"[^\W_]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())) for name in header]
+    # A capital after a small letter starts a word, as in CentroidX. What is in brackets is a unit.
+    spaced = [re.sub("([a-z])([A-Z])", r"\1 \2", re.sub(r"\[.*?\]|\(.*?\)", "", name)) for name in header]
+    words = [" ".join(re.findall(r"[^\W_]+", name.lower())) for name in spaced]
     # napari and scikit-image put time and channels before z, y and x.
     axes = [re.fullmatch(r"(axis|centroid) (\d)", text) for text in words]
     before_z = max([2, *(int(axis[2]) for axis in axes if axis)]) - 2
@@ -159,92 +82,99 @@ def _named_columns(header: list[str], wanted: Sequence[str]) -> dict[str, int]:
         for pattern in _NAME_PATTERNS[name]:
             found = [place for place, text in enumerate(words) if re.fullmatch(pattern, text)]
             if len(found) > 1:
-                raise ValueError(f"its columns {header[found[0]]!r} and {header[found[1]]!r} could each be {name}")
+                first, second = (header[place] for place in found[:2])
+                raise ValueError(f"its columns {first!r} and {second!r} could each be {name}. Choose with --columns")
             if found:
                 places[name] = found[0]
                 break
     return places
 
 
-def _refuse_split_numbers(table: pd.DataFrame, named: int, x: int) -> None:
+def _refuse_split_numbers(rows: pd.DataFrame, named: int, x: int) -> None:
     """Refuse numbers past the ``named`` columns, as when commas both separate the cells and mark the decimals."""
-    for place in table.columns[named:]:
-        has_number = as_numbers(table[place]).notna()
-        is_unnamed_column = has_number.all() and (as_numbers(table[x]) % 1 != 0).any()
+    for place in rows.columns[named:]:
+        has_number = as_numbers(rows[place]).notna()
+        is_unnamed_column = has_number.all() and (as_numbers(rows[x]) % 1 != 0).any()
         if has_number.any() and not is_unnamed_column:
             raise ValueError(f"line {has_number.idxmax()} has more cells than the {named} that its header names")
 
 
-@functools.cache
-def _say_once(line: str) -> None:
-    """Print a line, but not again for each file of a data set."""
-    print(line, flush=True)
-
-
-def _first_measurements(table: pd.DataFrame, filled: list[int], header: list[str], wanted: Sequence[str]) -> list[int]:
-    """Return the first of the ``filled`` columns that hold measurements, where ``header`` does not name all."""
-    numeric = [place for place in filled if not _is_text(table[place])]
-    if len(numeric) > len(wanted) and (header[:1] == [""] or counts_rows(table[numeric[0]])):
+def _by_order(table: Table, header: list[str], wanted: Sequence[str]) -> list[int]:
+    """Return the first columns of numbers, unless there is a sign that others are meant. ``header`` may be empty."""
+    numeric = [place for place in table.filled if not table.is_text(place)]
+    if len(numeric) > len(wanted) and (header[:1] == [""] or table.counts_rows(numeric[0])):
         del numeric[0]
-    # Extra columns after x, y and z are harmless, but with labels they leave in doubt which column holds those.
-    if len(numeric) < len(wanted) or len(numeric) > len(wanted) > len(POSITION):
-        raise ValueError(f"it has {len(numeric)} columns of numbers, and needs {', '.join(wanted)}")
-    if len(position := _named_columns(header, POSITION)) == len(POSITION):
-        return [*position.values(), *(place for place in numeric if place not in position.values())][: len(wanted)]
+    needs = f"it has {len(numeric)} columns of numbers, and needs {', '.join(wanted)}"
+    if len(numeric) < len(wanted):
+        raise ValueError(needs)
+    # Columns after the position or the normal are harmless, but they leave in doubt which one holds the parts.
+    if len(numeric) > len(wanted) and "part" in wanted:
+        raise ValueError(f"{needs}. Choose them with --columns")
     # A title is no header, though it may split into cells too.
-    names_columns = len(header) == filled[-1] + 1 and not any(map(_NUMBER.fullmatch, header))
-    chosen, words = numeric[: len(wanted)], _words(header) if names_columns else []
-    lettered = _lettered_columns(words)
-    for places in lettered:
-        if sorted(places) == chosen[: len(POSITION)]:
-            return places + chosen[len(POSITION) :]
-    if len(numeric) > len(wanted):
-        are_whole = [(as_numbers(table[place]).dropna() % 1 == 0).all() for place in numeric[: len(wanted) + 1]]
+    words = _words(header) if len(header) > numeric[-1] and not any(map(NUMBER.fullmatch, header)) else []
+    named, lettered = _named_columns(header, POSITION) if words else {}, _lettered_columns(words)
+    position = list(named.values()) if len(named) == len(POSITION) else None
+    if len(lettered) == 1 and sorted(lettered[0]) == numeric[:3]:
+        position = position or lettered[0]
+    if position and (len(numeric) == len(wanted) or len(wanted) == len(POSITION)):
+        return [*position, *(place for place in numeric if place not in position)][: len(wanted)]
+    chosen, others = numeric[: len(wanted)], numeric[len(wanted) :]
+    if words:
+        is_other = {place: bool(_NO_POSITION.fullmatch(words[place])) for place in numeric}
+        is_clear = not any(is_other[place] for place in chosen[:3]) and all(is_other[place] for place in others)
+    else:
         # Whole numbers before three columns of fractions are more likely to be identifiers than positions.
-        starts_with_identifiers = are_whole[0] and not any(are_whole[1:])
-        names_another_measure = any(_NO_POSITION.fullmatch(text) for place, text in enumerate(words) if place in chosen)
-        if starts_with_identifiers or names_another_measure or lettered:
-            columns = ", ".join(header) or "its columns"
-            raise ValueError(f"it is unclear which of {columns} are the position. Name them x, y and z in a header")
-        if len(header) > numeric[-1] and not header[chosen[0]].isdecimal():
-            _say_once(f"No columns are named x, y and z, so these are used: {', '.join(header[i] for i in chosen)}")
+        are_whole = [(as_numbers(table.rows[place]).dropna() % 1 == 0).all() for place in numeric[:4]]
+        is_clear = not (others and are_whole[0] and not any(are_whole[1:]))
+    if not is_clear:
+        columns = ", ".join(header) if words else "its columns"
+        raise ValueError(f"it is unclear which of {columns} are {', '.join(wanted)}. Choose them with --columns")
     return chosen
 
 
-def _choose_columns(table: pd.DataFrame, above: list[list[str]], wanted: Sequence[str]) -> list[int]:
-    """Return the wanted columns by their names or, if no header has those, by their order."""
-    headers = [cells for cells in above if len(cells) >= 3]
-    filled = np.flatnonzero(table.notna().to_numpy().any(0)).tolist()
+def _choose_columns(table: Table, wanted: Sequence[str], columns: Sequence[str]) -> list[int]:
+    """Return the wanted columns: those that the user lists, or by their names, or else by their order."""
+    headers = [cells for cells in table.above if len(cells) >= 3] or [[]]
+    if columns:
+        given = table.places(max(reversed(headers), key=lambda cells: len({*cells} & {*columns})), columns)
+        # The list that a segmenter was trained with also serves for files that lack the parts.
+        if len(given) not in (len(wanted), len(wanted) + (wanted[-1] == NORMAL[-1])):
+            raise ValueError(f"--columns lists {len(given)} columns, but must list those of {', '.join(wanted)}")
+        return given[: len(wanted)]
     for header in reversed(headers):
         places = _named_columns(header, wanted)
         if len(places) == len(wanted):
-            # R writes no name for its first column, which names the rows.
-            shift = filled[-1] == len(header) and (_is_text(table[0]) or counts_rows(table[0]))
-            _refuse_split_numbers(table, len(header) + shift, places["x"] + shift)
-            return [places[name] + shift for name in wanted]
+            _refuse_split_numbers(table.rows, len(header), places["x"])
+            return [places[name] for name in wanted]
         if len(places.keys() & set(POSITION)) == 2:
             missing = next(name for name in POSITION if name not in places)
-            raise ValueError(f"its header names no column {missing}: it has {', '.join(header)}")
-    return _first_measurements(table, filled, headers[-1] if headers else [], wanted)
+            raise ValueError(f"its header names no column {missing}. Choose from {', '.join(header)} with --columns")
+    return _by_order(table, headers[-1], wanted)
 
 
-def _checked_values(table: pd.DataFrame, wanted: Sequence[str], row_word: str) -> np.ndarray:
-    """Return the chosen columns as numbers, or name the first cell that is not a finite one."""
-    values = np.column_stack([as_numbers(table[place]).to_numpy("float64") for place in table])
-    for row, column in np.argwhere(~np.isfinite(values))[:1]:
-        cell = table.iat[row, column]
-        found = "is empty or NaN" if pd.isna(cell) else f"is {str(cell)!r}, which is not a finite number"
-        raise ValueError(f"in {row_word} {table.index[row]}, {wanted[column]} {found}")
-    refuse_thousands_commas(table)
-    return values
+def _without_counts(table: Table) -> Table:
+    """Check the number of points above the rows, if there is one. A ``.pts`` file has one above each of its scans."""
+    declared = [int(cells[0]) for cells in table.above if cells[0].isdecimal() and not any(cells[1:])][-1:]
+    if not declared:
+        return table
+    is_count = table.rows.iloc[:, 1:].isna().all(axis=1).to_numpy().copy()
+    counts = as_numbers(table.rows[0][is_count])
+    is_count[is_count] = is_whole = (counts % 1 == 0).to_numpy()
+    found = np.diff([-1, *np.flatnonzero(is_count), len(is_count)]) - 1
+    for scan, (expected, held) in enumerate(zip([*declared, *counts[is_whole].astype(int)], found, strict=True), 1):
+        if expected != held:
+            subject = f"its scan {scan}" if len(found) > 1 else "it"
+            raise ValueError(f"{subject} declares {expected:,} points, but holds {held:,}")
+    return table._replace(rows=table.rows[~is_count])
 
 
-def read_table(path: Path, wanted: Sequence[str] = POSITION) -> np.ndarray:
+def read_points(path: Path, wanted: Sequence[str] = POSITION, columns: Sequence[str] = ()) -> np.ndarray:
     """Read some columns of a table of points.
 
     Args:
         path: A ``.npy`` file, or text. Titles, comments, a header and a line with the number of points may come first.
         wanted: The columns, from x, y, z, nx, ny, nz and part. If no header names them, they must come in this order.
+        columns: The file's names or numbers for those columns, as ``--columns`` lists them.
 
     Returns:
         Finite float64 values of shape (points, len(wanted)).
@@ -253,17 +183,15 @@ def read_table(path: Path, wanted: Sequence[str] = POSITION) -> np.ndarray:
         ValueError: If the file holds no such table, or another number of points than it declares.
     """
     is_array = path.suffix.lower() == ".npy"
-    table, above = _read_array(path) if is_array else _read_text(path)
-    rows, columns = table.shape
-    if not above and rows == len(wanted) and columns > (rows if is_array else _MAX_LIKELY_COLUMNS):
-        table = pd.DataFrame(table.dropna(axis=1, how="all").to_numpy().T).rename(index=lambda row: row + 1)
-    elif not above and columns > max(rows, _MAX_LIKELY_COLUMNS):
-        raise ValueError(f"it has {rows} rows and {columns} columns, but must have a row for each point")
-    for cells in above:
-        if len(cells) == 1 and cells[0].isdecimal() and int(cells[0]) != len(table):
-            raise ValueError(f"it declares {int(cells[0]):,} points, but holds {len(table):,}")
-    if table.empty:
+    table = _without_counts(_read_array(path) if is_array else read_table(path))
+    if table.rows.empty or not table.filled:
         raise ValueError("it has no points")
-    if summaries := [cell for cell in table.iloc[-1] if _SUMMARY.fullmatch(str(cell))]:
-        raise ValueError(f"line {table.index[-1]} is a row of {summaries[0]!r}, and not a point. Remove it")
-    return _checked_values(table[_choose_columns(table, above, wanted)], wanted, "row" if is_array else "line")
+    length, width = len(table.rows), table.filled[-1] + 1
+    if not table.above and length == len(wanted) and width > (length if is_array else _MAX_LIKELY_COLUMNS):
+        turned = table.rows.iloc[:, :width].T.set_axis(range(length), axis=1).set_axis(range(1, width + 1))
+        table = table._replace(rows=turned)
+    elif not table.above and width > max(length, _MAX_LIKELY_COLUMNS):
+        raise ValueError(f"it has {length} rows and {width} columns, but must have a row for each point")
+    if summaries := [cell for cell in table.rows.iloc[-1] if _SUMMARY.fullmatch(str(cell))]:
+        raise ValueError(f"line {table.rows.index[-1]} is a row of {summaries[0]!r}, and not a point. Remove it")
+    return table.numbers(_choose_columns(table, wanted, columns), wanted)

@@ -41,12 +41,14 @@ class Settings(NamedTuple):
         points: The points sampled from each shape, for classification.
         anneal: Whether the learning rate falls to nearly 0 over the second half. Without that, the result of a short
             run is mostly noise.
+        columns: The columns of the user's tables, as ``--columns`` lists them.
     """
 
     epochs: int
     batch_size: int
     points: int | None = None
     anneal: bool = False
+    columns: tuple[str, ...] = ()
 
 
 class History(TypedDict):
@@ -168,7 +170,7 @@ def fit(
     # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.
     fixed: dict[str, object] = {"--seed": run.seed, "--quick": run.quick, "--points": settings.points}
     fixed |= {"number of training shapes": len(split.training), "number of test shapes": len(split.held_out)}
-    fixed[CONTENT] = split.digest
+    fixed |= {"--columns": list(settings.columns), CONTENT: split.digest}
     if earlier := checkpoints.load():
         earlier = upgrade_pointnet(earlier)
         require_same({"list of labels": earlier.get("labels")}, {"list of labels": split.labels})

@@ -60,6 +60,12 @@ def cell2location(
         Path | None,
         _reference("An earlier run's signatures.csv, in place of a reference.", exists=True, dir_okay=False),
     ] = None,
+    columns: Annotated[
+        str | None,
+        _reference(
+            "The columns of --signatures with the genes and the cell types, as in gene,B,T or 1,3-12.", "by name"
+        ),
+    ] = None,
     gene_min_share: Annotated[
         float | None, _genes("Keep a gene that more than this share of the cells have.", "0.03", min=0, max=1)
     ] = None,
@@ -106,20 +112,23 @@ def cell2location(
         raise ValueError("--signatures takes the place of --reference and its options, so leave those out.")
     if signatures and any(value is not None for value in (gene_min_cells, gene_min_share, gene_min_mean)):
         raise ValueError("The gene filter needs a reference. With --signatures, all their genes are used.")
+    if columns and not signatures:
+        raise ValueError("--columns chooses among the columns of --signatures, which is not given.")
     if nuclei_key and cells_per_location:
         raise ValueError("Give --nuclei-key or --cells-per-location, but not both.")
     import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
 
     from .._run import Run
+    from .._text import listed
     from . import data, results, training, tutorial
     from .formats import Request
 
     name = context.info_name or "cell2location"
     paths, request = tuple(spatial or ()), Request("--spatial", spatial_counts, table, bin_size)
     slides = data.SpatialOptions(paths, request, sample_key, coordinates, cells_per_location, nuclei_key)
-    columns = data.Columns(labels_key, batch_key, tuple(covariate or ()))
+    keys = data.Columns(labels_key, batch_key, tuple(covariate or ()))
     request = Request("--reference", reference_counts)
-    cells = data.ReferenceOptions(reference, request, columns, signatures)
+    cells = data.ReferenceOptions(reference, request, keys, signatures, listed(columns))
     defaults = training.QUICK if quick else training.Settings()
     if quick and not paths:
         defaults = defaults._replace(detection_alpha=200)  # detection varies little in the generated tissue

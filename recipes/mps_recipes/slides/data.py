@@ -53,12 +53,16 @@ class Columns(NamedTuple):
 
 
 class ReferenceOptions(NamedTuple):
-    """The options about the reference. With neither a ``path`` nor ``signatures``, it is the tutorial's."""
+    """The options about the reference. With neither a ``path`` nor ``signatures``, it is the tutorial's.
+
+    ``signature_columns`` is what ``--columns`` lists.
+    """
 
     path: Path | None = None
     request: Request = Request("--reference")
     columns: Columns = Columns()
     signatures: Path | None = None
+    signature_columns: tuple[str, ...] = ()
 
 
 class Reference(NamedTuple):
@@ -113,7 +117,7 @@ def _checked_reference(cells: AnnData, columns: Columns) -> Reference:
 def _load_reference(options: ReferenceOptions, *, quick: bool) -> Reference | pd.DataFrame:
     labels, batch, covariates = options.columns
     if options.signatures:
-        return signature_files.read(options.signatures)
+        return signature_files.read(options.signatures, options.signature_columns)
     if options.path:
         return _checked_reference(formats.read(options.path, options.request), options.columns)
     if quick:

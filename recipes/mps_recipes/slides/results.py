@@ -1,22 +1,19 @@
 """The files that the recipe writes, and how cell types are named in them."""
 
-import codecs
 from pathlib import Path
 from typing import NamedTuple
 
 import anndata
 import numpy as np
 import pandas as pd
-import pyarrow
-import pyarrow.csv
 from anndata import AnnData
 
 from mps_ports.scvi import read_saved_model, storable_names, unused_name
 
+from .. import _tables
 from .._checkpoints import Checkpoints
 from .._old_checkpoints import lacks_slide_settings
 from .._run import Run
-from .._text import csv_text
 from .signature_files import NAME as SIGNATURES
 
 # The file that describes a run to ``--resume``, and the folder with each model's checkpoint.
@@ -36,7 +33,6 @@ _RESULTS = {
     ),
 }
 OUTPUTS = (SETTINGS, STATE, "gene_filter.png", *_RESULTS["reference"], *_RESULTS["mapping"])
-_EXCEL_ROWS = 1_048_576
 _DIGITS = 5
 
 
@@ -114,7 +110,7 @@ def _rounded(values: np.ndarray) -> np.ndarray:
 
 
 def write_table(run: Run, name: str, labels: pd.DataFrame, values: pd.DataFrame) -> None:
-    """Write a CSV file that R and Excel open.
+    """Write a CSV file of labels and of values that are rounded to a few digits.
 
     Args:
         run: The run.
@@ -122,17 +118,6 @@ def write_table(run: Run, name: str, labels: pd.DataFrame, values: pd.DataFrame)
         labels: The first columns, which say what each row is. One that shares a name with a later one is numbered.
         values: The other columns, with numbers.
     """
-    columns, is_ascii = {}, "".join(values.columns).isascii()
-    for title, column in labels.items():
-        if not pd.api.types.is_numeric_dtype(column):
-            column = column.astype(object).map(csv_text)
-            is_ascii = is_ascii and "".join(column).isascii()
-        columns[unused_name(title, values.columns)] = pyarrow.array(column)
-    columns |= {csv_text(title): pyarrow.array(_rounded(column.to_numpy())) for title, column in values.items()}
-    # pandas takes ten times as long as Arrow to write this.
-    with run.file(name) as path, path.open("wb") as file:
-        # Excel reads UTF-8 only after a byte-order mark, which R would take for a part of the first heading.
-        file.write(b"" if is_ascii else codecs.BOM_UTF8)
-        pyarrow.csv.write_csv(pyarrow.table(columns), file)
-    if len(labels) >= _EXCEL_ROWS:
-        print(f"Warning: {name} has {len(labels):,} rows, which is more than Excel can open.")
+    columns = {unused_name(title, values.columns): column.array for title, column in labels.items()}
+    columns |= {title: _rounded(column.to_numpy()) for title, column in values.items()}
+    _tables.write_table(run, name, pd.DataFrame(columns, copy=False))

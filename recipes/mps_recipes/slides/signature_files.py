@@ -1,105 +1,105 @@
 """The table of signatures, with a row for each gene and a column for each cell type."""
 
-import csv
-import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from .._limits import MAX_CELL_TYPES, require_at_most, require_memory
-from .._numbers import as_numbers, counts_rows, refuse_thousands_commas
 from .._run import Run
-from .._text import csv_text, from_csv_text, require_names, separator_of
+from .._tables import Table, as_numbers, read_table, write_table
+from .._text import from_csv_text, require_names
 
 NAME = "signatures.csv"
 # What upstream puts before each cell type in the table that it exports.
 _UPSTREAM_PREFIX = "means_per_cluster_mu_fg_"
 # What a spreadsheet makes of genes such as MARCH1 and SEPT7.
-_DATE = r"\d{1,2}[-. ][A-Za-z]{3}|[A-Za-z]{3}[- ]\d\d$|\d+[-/.]\d+[-/.]\d+"
+_DATE = r"(?i)\d{1,2}[-. ]+[a-zä]{3}$|(?:feb|mar|apr|sep|oct|nov|dec)[- ]\d\d$|\d+[-/.]\d+[-/.]\d+"
+# The names of columns of numbers that describe a gene, or that sum up its row.
+_NO_CELL_TYPE = re.compile(
+    r"(?:(?:entrez|ncbi|hgnc|mgi)[ _.]?(?:gene)?|gene|feature)[ _.]?(?:ids?)?|id|index|unnamed: \d+"
+    r"|chr|chrom|chromosome|(?:gene[ _.]?)?(?:start|end|length)"
+    r"|(?:grand |row[ _.]?)?(?:total|sum|mean|average|median|max|min)s?",
+    re.IGNORECASE,
+)
+# A column of whole numbers that is this many times larger than a typical one holds ids or lengths.
+_TIMES_TOO_LARGE = 100
+_ADVICE = "List the genes' column and then the cell types with --columns"
 
 
 def write(run: Run, signatures: pd.DataFrame) -> None:
-    """Write the signatures, of shape (genes, cell types), so that a spreadsheet takes no name for a formula."""
-    is_ascii = "".join([*signatures.index, *signatures.columns]).isascii()
-    with run.file(NAME) as path:
-        # Excel reads UTF-8 only after a byte-order mark.
-        table = signatures.rename(index=csv_text, columns=csv_text)
-        table.to_csv(path, encoding="utf-8" if is_ascii else "utf-8-sig")
+    """Write the signatures, of shape (genes, cell types), so that ``read`` returns them exactly."""
+    write_table(run, NAME, signatures.reset_index(names=signatures.index.name or "", allow_duplicates=True))
 
 
-def _cells(path: Path) -> pd.DataFrame:
-    """Return the cells as text, indexed by line, from the header on and without empty rows and columns."""
-    require_memory(f"Reading {path}", 10 * path.stat().st_size, "Give a table of genes by cell types.")
-    try:
-        text = path.read_text("utf-8-sig")
-        lines = [line for line in text.splitlines() if re.search(r"\w", line)]
-        separator = separator_of(lines[len(lines) // 2])
-    except (UnicodeDecodeError, IndexError, csv.Error) as error:
-        raise ValueError('it is not a table in UTF-8. In Excel, save it as "CSV UTF-8"') from error
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = {}
-    for row in reader:
-        rows[reader.line_num] = [cell.strip() for cell in row]
-    # A row with fewer cells is empty, a title or a note. The header of a single cell type is as short.
-    full = [line for line, row in rows.items() if sum(map(bool, row)) > 1 or (any(row) and not row[0])]
-    if len(full) < 2:
-        raise ValueError("it needs a header of cell types, and a row for each gene")
-    rows = {line: row for line, row in rows.items() if full[0] <= line <= full[-1] and any(row)}
-    header, *body = rows.values()
-    if len(header) + 1 == min(map(len, body)) and all(row[-1] for row in body):
-        # R's write.table gives the genes no heading.
-        header.insert(0, "")
-    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
-    cells = cells.loc[:, (cells != "").any()]
-    # A title can fill several cells, but not as many as the header does.
-    is_wide = (cells != "").sum(axis=1) >= cells.shape[1] - 2
-    return cells.loc[is_wide.idxmax() :]
+def _choose_columns(table: Table, header: list[str]) -> list[int]:
+    """Return the column of the genes, and then those of the cell types."""
+    places = sorted({*table.filled, *(place for place, name in enumerate(header) if name)})
+    texts = [place for place in table.filled if table.is_text(place)]
+    genes = places[0]
+    # The first column may be a cell type, or the numbers of the rows.
+    if texts and genes not in texts and ((as_numbers(table.rows[genes]) % 1 > 0).any() or table.counts_rows(genes)):
+        genes = texts[0]
+    places = [place for place in places if place != genes and (header[place] or not table.counts_rows(place))]
+    others = [place for place in places if place in texts or _NO_CELL_TYPE.fullmatch(header[place])]
+    if others:
+        print(f"Left out, as no cell types: the columns {', '.join(header[place] for place in others)}.")
+    return [genes, *(place for place in places if place not in others)]
 
 
-def _parse(cells: pd.DataFrame) -> pd.DataFrame:
-    header, body = cells.iloc[0], cells.iloc[1:]
-    numbers = body.apply(as_numbers).astype(float)
-    if (numbers.iloc[:, 0] % 1 > 0).any() and (is_text := numbers.isna().all()).any():
-        # The genes are not in the first column.
-        order = [is_text.idxmax(), *numbers.columns.drop(is_text.idxmax())]
-        header, body, numbers = header[order], body[order], numbers[order]
-    if counts_rows(numbers.iloc[:, 0]) and numbers.iloc[:, 1].isna().all():
-        header, body, numbers = header.iloc[1:], body.iloc[:, 1:], numbers.iloc[:, 1:]
-    names = body.iloc[:, 0].map(from_csv_text)
-    # A column with text and no number is a note, such as the genes' symbols.
-    columns = [key for key in body.columns[1:] if numbers[key].notna().any() or not body[key].str.len().any()]
-    if notes := [header[key] for key in body.columns[1:] if key not in columns]:
-        print(f"Skipped (columns without numbers): {', '.join(notes)}")
-    require_at_most("the number of its columns, which must be cell types,", len(columns), MAX_CELL_TYPES)
-    cell_types = pd.Index([from_csv_text(header[key]).removeprefix(_UPSTREAM_PREFIX) for key in columns], object)
-    if not len(columns) or all(re.fullmatch(r"\d+[.,]\d+", name) and len(name) > 4 for name in cell_types):
+def _refuse_other_measures(values: np.ndarray, cell_types: pd.Index) -> None:
+    """Refuse a column whose name could be a cell type's, but whose numbers could not."""
+    totals = values.sum(0, dtype=float)
+    largest, column = cell_types[totals.argmax()], values[:, totals.argmax()]
+    if len(cell_types) > 2 and np.ptp(column) and np.allclose(values.sum(1), 2 * column, rtol=0.01, atol=0.02):
+        raise ValueError(f"its column {largest!r} is the sum of the others, and so seems to be no cell type. {_ADVICE}")
+    is_whole = (values % 1 == 0).all(0)
+    if not is_whole.all() and (is_odd := is_whole & (totals > _TIMES_TOO_LARGE * np.median(totals[~is_whole]))).any():
+        raise ValueError(f"its column {cell_types[is_odd][0]!r} holds large whole numbers, such as ids. {_ADVICE}")
+
+
+def _parse(table: Table, columns: Sequence[str]) -> pd.DataFrame:
+    header = [from_csv_text(name) for name in table.above[-1]]
+    header += [""] * (table.filled[-1] + 1 - len(header))
+    genes, *places = table.places(header, columns) if columns else _choose_columns(table, header)
+    require_at_most("the number of its columns, which must be cell types,", len(places), MAX_CELL_TYPES)
+    names, cell_types = table.text(genes), pd.Index([header[p].removeprefix(_UPSTREAM_PREFIX) for p in places], object)
+    if not places or all(re.fullmatch(r"\d+[.,]\d+(e[-+]\d+)?", name) and len(name) > 4 for name in cell_types):
         raise ValueError("it needs a header of cell types, and a row for each gene that starts with its name")
+    if "\N{REPLACEMENT CHARACTER}" in "".join([*cell_types, *names]):
+        raise ValueError('its names are not text in UTF-8. In Excel, save it as "CSV UTF-8"')
     require_names(cell_types, "cell type")
     if cell_types.has_duplicates:
         raise ValueError(f"it has two columns for {cell_types[cell_types.duplicated()][0]!r}")
-    values = numbers[columns].to_numpy()
-    for row, column in np.argwhere(~((values >= 0) & (values <= np.finfo("float32").max)))[:1]:
+    values = table.numbers(places, cell_types, "float32")
+    for row, column in np.argwhere(values < 0)[:1]:
         raise ValueError(
-            f"line {body.index[row]} has {body[columns].iloc[row, column]!r} for {cell_types[column]}. Signatures are "
-            "mean counts: plain numbers of 0 or more, on a linear scale"
+            f"in line {table.rows.index[row]}, {cell_types[column]} is {values[row, column]:g}. Signatures are mean "
+            "counts: numbers of 0 or more, on a linear scale"
         )
-    refuse_thousands_commas(body[columns])
     if not values.any(0).all():
         raise ValueError(f"all values of {cell_types[~values.any(0)][0]} are zero")
+    if not columns:
+        _refuse_other_measures(values, cell_types)
     if len(dates := names[names.str.match(_DATE)]):
-        print(f"Warning: a spreadsheet has turned {len(dates)} genes into dates, such as {dates.iloc[0]}.")
-    return pd.DataFrame(values.astype("float32"), pd.Index(names.to_numpy(), object), cell_types)
+        print(f"Left out: {len(dates)} genes whose names a spreadsheet has turned into dates, such as {dates[0]}.")
+    return pd.DataFrame(values, names, cell_types)
 
 
-def read(path: Path) -> pd.DataFrame:
+def read(path: Path, columns: Sequence[str] = ()) -> pd.DataFrame:
     """Return the table that ``write`` was given, even if a spreadsheet or R has saved it since.
+
+    Args:
+        path: The file.
+        columns: What ``--columns`` lists: the column of the genes, and then those of the cell types.
 
     Raises:
         ValueError: If a value is missing, negative or ambiguous, or the file is no such table.
     """
+    require_memory(f"Reading {path}", 3 * path.stat().st_size, "Give a table of genes by cell types.")
     try:
-        return _parse(_cells(path))
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"--signatures: cannot use {path}: {str(error).removesuffix('.')}.") from error
+        return _parse(read_table(path, has_header=True), columns)
+    except ValueError as error:
+        raise ValueError(f"--signatures: cannot use {path}: {str(error).strip().removesuffix('.')}.") from error

@@ -66,6 +66,11 @@ def with_positions(change=lambda table: table, **options):
     return save
 
 
+def with_empty_rows(folder):
+    path = folder / "spatial/tissue_positions.csv"
+    path.write_text(f"Slide 3,,,,,\n\n{path.read_text()},,,,,\n,,,,,\n")
+
+
 def as_on_geo(folder):
     for path in [*folder.glob("*.h5"), *folder.glob("spatial/*")]:
         path.rename(folder / f"GSM1_node_{path.name}")
@@ -76,6 +81,10 @@ def as_on_geo(folder):
     [
         as_release_1,
         as_on_geo,
+        with_empty_rows,
+        with_positions(
+            lambda table: table.iloc[:, ::-1], header=["imagecol", "imagerow", "col", "row", "tissue", "Barcode"]
+        ),
         with_positions(index=True),
         with_positions(lambda table: table.set_index("barcode"), index=True, index_label=False),
         with_positions(sep=";", decimal=",", encoding="utf-8-sig"),
@@ -192,6 +201,15 @@ def test_xenium(spatial, table):
     write_xenium(spatial, Path("run"), table)
     assert_same(inputs := load("run"), spatial, cells=1)
     assert "gene_0" not in inputs.spatial.var_names
+
+
+def test_xenium_after_a_spreadsheet(spatial):
+    spatial.obsm["spatial"] += 0.25
+    write_matrix(Path("run/cell_feature_matrix.h5"), spatial, spatial.obs_names)
+    cells = pd.DataFrame(spatial.obsm["spatial"], columns=["x_centroid", "y_centroid"]).assign(cell_area=50.5)
+    Path("run/cells.csv").write_text(cells.to_csv(sep=";", decimal=",", index_label="cell_id") + ";;;\n")
+    assert_same(inputs := load("run"), spatial, cells=1)
+    assert set(inputs.spatial.obs["cell_area"]) == {50.5}
 
 
 def test_zarr_and_spatialdata(spatial):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mps_recipes._run import Run
+from mps_recipes._text import listed
 from mps_recipes.slides import signature_files
 
 VALUES = np.array([[0.25, 12.5], [3, 0], [1e-5, 1234.5]], "float32")
@@ -41,13 +42,40 @@ def test_the_genes_may_be_in_another_column(tmp_path):
     pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv"), TABLE)
 
 
+@pytest.mark.parametrize("name", ["entrez_id", "Total", "Gene length", "symbol"])
+def test_a_column_that_is_no_cell_type_is_left_out(tmp_path, capsys, name):
+    table = TABLE.copy()
+    table.insert(0, name, "abc" if name == "symbol" else [916, 3, 931])
+    table.to_csv(tmp_path / "a.csv", index_label="gene")
+    pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv"), TABLE)
+    assert name in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("columns", ['gene,"T, naïve",B cell', "2-4"])
+def test_the_user_can_list_the_columns(tmp_path, columns):
+    TABLE.assign(All=TABLE.sum(axis=1)).reset_index(names="gene").set_axis([*"abc"]).to_csv(tmp_path / "a.csv")
+    pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv", listed(columns)), TABLE)
+
+
+@pytest.mark.parametrize("title", ["", "Signatures of 2 donors\n\n", "# by me, today, here\n"])
+@pytest.mark.parametrize("cell_types", [["0", "1"], ["B", "007"], ["B"]])
+@pytest.mark.parametrize("names", [TABLE.index, ["916", "3", "100287102"]])
+def test_names_may_be_numbers(tmp_path, title, cell_types, names):
+    table = pd.DataFrame(VALUES[:, : len(cell_types)], pd.Index(names, object), pd.Index(cell_types, object))
+    (tmp_path / "a.csv").write_text(title + table.to_csv() + ",,\nMade in R\n")
+    pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv"), table)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not a table in UTF-8"),
+        (b"", "must be text in UTF-8"),
         (TABLE.to_csv().encode("cp1252"), "CSV UTF-8"),
-        (b",B,T\na,1,2\nb,,3\n", "line 3 has '' for B"),
-        (b",B,T\na,1,-2\nb,2,3\n", "line 2 has '-2' for T"),
+        (b",B,T\na,1,2\nb,,3\n", "line 3, B is empty"),
+        (b",B,T\na,1,-2\nb,2,3\n", "line 2, T is -2"),
+        (b",B,T\na,?,?\nb,2,3\nc,4,5\n", "line 2, B is '\\?'"),
+        (b",B,T,All\na,1.5,2,3.5\nb,2,3,5\n", "'All' is the sum of the others.*--columns"),
+        (b",code,B,T\na,916,1.5,2\nb,931,2,3.5\n", "'code' holds large whole numbers.*--columns"),
         (b",B,B\na,1,2\nb,2,3\n", "two columns for 'B'"),
         (b",B,T\na,0,2\nb,0,3\n", "all values of B are zero"),
         (b";B;T\na;1,234;2\nb;2;3\n", "1,234 may mark decimals or thousands"),

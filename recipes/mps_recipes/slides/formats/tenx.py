@@ -3,7 +3,6 @@
 Only the counts, the positions and the small images are read. A file's name may have a prefix, as downloads have.
 """
 
-import csv
 import gzip
 import json
 import re
@@ -23,8 +22,8 @@ from mps_ports.scvi import check_counts
 
 from ..._folders import is_system_file
 from ..._limits import require_memory
-from ..._text import separator_of
 from ..subsets import subset
+from .positions import SPOT_AXES, XENIUM_AXES, read_spots, read_xenium_cells
 from .request import Request
 
 # The names of the matrices, best first. Each is an HDF5 file, with ".h5" added, or a folder.
@@ -49,7 +48,6 @@ _SPOT_FILES = (
 _XENIUM_FILES = ("cells.parquet", "cells.csv")
 # If a larger share of the segmented cells lacks an outline, the outlines are those of another slide.
 _MAX_WITHOUT_OUTLINE = 0.01
-_SPOT_COLUMNS = ["in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres"]
 # The folders whose names say nothing about the slide.
 _GENERIC_FOLDER = re.compile(rf"outs|(binned|segmented)_outputs|square_\d+um|{'|'.join(_MATRICES)}")
 _FORMATS = (
@@ -168,43 +166,6 @@ def _read_hdf5(matrix: Path) -> tuple[AnnData, list[str]]:
     return adata, [name.decode() if isinstance(name, bytes) else name for name in names]
 
 
-def _read_text_table(file: Any) -> pd.DataFrame:
-    """Read a table that a spreadsheet may have saved. Its first line is a header unless that holds a number."""
-    line = file.readline().decode("utf-8-sig")
-    file.seek(0)
-    separator = separator_of(line)
-    has_header = not any(cell.isdigit() for cell in next(csv.reader([line], delimiter=separator)))
-    decimal = "," if separator == ";" and b"," in file.read() else "."
-    file.seek(0)
-    return pd.read_csv(file, sep=separator, header=0 if has_header else None, decimal=decimal)
-
-
-def _read_spots(path: Path) -> pd.DataFrame:
-    """Read Space Ranger's positions, with any columns that a user has added, indexed by barcode.
-
-    They are a CSV file, with no header before release 2.0, and a Parquet file for HD.
-    """
-    with _open(path) as file:
-        table = pd.read_parquet(file) if ".parquet" in path.suffixes else _read_text_table(file)
-    if not set(_SPOT_COLUMNS) <= set(table):
-        if table.shape[1] != 1 + len(_SPOT_COLUMNS):
-            raise ValueError(f"{path} must have the columns barcode, {', '.join(_SPOT_COLUMNS)}.")
-        table.columns = ["barcode", *_SPOT_COLUMNS]
-    # The barcodes are the index already if they were saved as the names of the rows.
-    if pd.api.types.is_integer_dtype(table.index):
-        table = table.set_index("barcode" if "barcode" in table else table.columns[0])
-    if table.index.has_duplicates:
-        raise ValueError(f"{path} has the barcode {table.index[table.index.duplicated()][0]} twice.")
-    return table
-
-
-def _read_xenium_cells(path: Path) -> pd.DataFrame:
-    cells = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path, dtype={"cell_id": str})
-    # The ids were numbers in the first releases, and bytes in some Parquet files.
-    ids = [name.decode() if isinstance(name, bytes) else str(name) for name in cells.pop("cell_id")]
-    return cells.set_axis(ids)
-
-
 def _read_outlines(path: Path) -> pd.DataFrame:
     """Return the centre of each cell that Space Ranger has segmented."""
     with _open(path) as file:
@@ -217,9 +178,9 @@ def _read_outlines(path: Path) -> pd.DataFrame:
 def _with_positions(adata: AnnData, places: list[_Place]) -> AnnData:
     """Add the coordinates, and the other columns of their file, if there is one."""
     if path := _find(places, *_SPOT_FILES):
-        table, axes = _read_spots(path), ["pxl_col_in_fullres", "pxl_row_in_fullres"]
+        table, axes = read_spots(path), SPOT_AXES
     elif path := _find(places, *_XENIUM_FILES):
-        table, axes = _read_xenium_cells(path), ["x_centroid", "y_centroid"]
+        table, axes = read_xenium_cells(path), XENIUM_AXES
     elif path := _find(places, "cell_segmentations.geojson"):
         table, axes = _read_outlines(path), ["x", "y"]
         has_outline = adata.obs_names.isin(table.index)

@@ -1,0 +1,277 @@
+"""Read a table as people save it, and write one that R and Excel open. Each recipe chooses its own columns by name.
+
+pandas reads the rows in one call. The top of the file tells it the separator, the decimal mark and where they start.
+"""
+
+import codecs
+import csv
+import gzip
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import pyarrow.csv
+
+from ._run import Run
+from ._text import csv_text, from_csv_text
+
+NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+# Digits in groups, as in "1,234.5" or "1 234". Such a cell is no number, but neither is it a name.
+_GROUPED_DIGITS = r"[-+−]?\d[\d.,'’]*(?:\s+[-+−]?[\d.,]+)*"  # noqa: RUF001
+# A comma that cannot separate thousands, and a point that is more than the ".0" of a whole number.
+_DECIMAL_COMMA, _POINT = r"(?:\b0|\d{4}),|,(?!\d{3}\b)", r"\.(?!0\b)\d"
+# The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
+_COMMENT = re.compile(r"\s*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+\s*")
+# The comma comes after the semicolon and the tab, so that "1,25;2,5;3,75" has three cells.
+_SEPARATORS = [";", "\t", "|", ",", " "]
+_TOP_LINES = 200
+_EXCEL_ROWS = 1_048_576
+
+
+class Table(NamedTuple):
+    """What a file holds.
+
+    Attributes:
+        rows: The rows that are not empty, indexed by their line numbers. The columns are numbered from 0.
+        above: The cells of each line above them that is not empty: titles, comments and any header.
+        has_decimal_commas: Whether the columns that are numbers already were written with decimal commas.
+    """
+
+    rows: pd.DataFrame
+    above: list[list[str]]
+    has_decimal_commas: bool = False
+
+    @property
+    def filled(self) -> list[int]:
+        """The columns that are not empty."""
+        return [place for place, column in self.rows.items() if column.notna().any()]
+
+    def is_text(self, place: int) -> bool:
+        """Return whether a column holds names or the like, and not one number."""
+        column = self.rows[place].dropna()
+        if pd.api.types.is_numeric_dtype(column):
+            return column.dtype == bool
+        return not column.astype(str).str.strip().str.fullmatch(f"(?i){NUMBER.pattern}|{_GROUPED_DIGITS}").any()
+
+    def counts_rows(self, place: int) -> bool:
+        """Return whether a column is 0, 1, 2 and so on, or starts so from 1, as R and pandas number their rows."""
+        start = as_numbers(self.rows[place].iloc[:3]).tolist()
+        return start in ([0, 1, 2], [1, 2, 3]) and bool((np.diff(as_numbers(self.rows[place])) == 1).all())
+
+    def text(self, place: int) -> pd.Index:
+        """Return a column of names, as ``write_table`` was given them. An empty cell is an empty name."""
+        cells = self.rows[place].astype(object).where(self.rows[place].notna(), "")
+        texts = (f"{cell:.15g}" if isinstance(cell, float) else str(cell).strip() for cell in cells)
+        return pd.Index([from_csv_text(text) for text in texts], object)
+
+    def numbers(self, places: Sequence[int], names: Sequence[str], dtype: str = "float64") -> np.ndarray:
+        """Return some columns as finite numbers, of shape (rows, columns). ``names`` are theirs, for an error.
+
+        Raises:
+            ValueError: If a cell is no such number, or if its comma may separate thousands.
+        """
+        values = np.empty((len(self.rows), len(places)), dtype, "F")
+        with np.errstate(over="ignore"):
+            for column, place in enumerate(places):
+                values[:, column] = as_numbers(self.rows[place])
+        for row, column in np.argwhere(~np.isfinite(values))[:1]:
+            cell = self.rows[places[column]].iloc[row]
+            found = "is empty or NaN" if pd.isna(cell) else f"is {str(cell)!r}, which is not a plain, finite number"
+            raise ValueError(f"in line {self.rows.index[row]}, {names[column]} {found}")
+        self._refuse_thousands(places)
+        return values
+
+    def _refuse_thousands(self, places: Sequence[int]) -> None:
+        """Refuse numbers whose marks may not be decimal ones, as in 1,234 beside 2.5, or beside nothing but 12."""
+        parsed = [place for place in places if pd.api.types.is_numeric_dtype(self.rows[place])]
+        text = " ".join(" ".join(self.rows[place].astype(str)) for place in places if place not in parsed)
+        comma = re.search(r"\S*,\S*", text) if "," in text else None
+        if self.has_decimal_commas:
+            is_mixed = bool(re.search(_POINT, text))
+        else:
+            is_mixed = bool(comma and (re.search(_POINT, text) or (self.rows[parsed] % 1).any(axis=None)))
+        if is_mixed:
+            raise ValueError("its numbers have both commas and points. Save it without thousands separators")
+        is_sure = self.has_decimal_commas or text.count(",") == len(self.rows) * len(places)
+        if comma and not is_sure and not re.search(_DECIMAL_COMMA, text):
+            raise ValueError(f"the comma in {comma[0]} may mark decimals or thousands. Save it with decimal points")
+
+    def places(self, header: Sequence[str], columns: Sequence[str]) -> list[int]:
+        """Return the columns that ``--columns`` lists: by name, or else by a number from 1 or a range such as 2-4."""
+        places, width = [], max(len(header), self.filled[-1] + 1)
+        for name in columns:
+            if header.count(name) > 1:
+                raise ValueError(f"--columns: it has several columns {name!r}. Give the number of one")
+            span = re.fullmatch(r"(\d+)(?:-(\d+))?", name)
+            if name in header:
+                places.append(header.index(name))
+            elif span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= width:
+                places += range(int(span[1]) - 1, int(span[2] or span[1]))
+            else:
+                known = f"{', '.join(header)}, or " if header else ""
+                raise ValueError(f"--columns: it has no column {name!r}. Choose from {known}the numbers 1 to {width}")
+        if len(set(places)) < len(places):
+            raise ValueError("--columns names a column twice")
+        return places
+
+
+def as_numbers(column: pd.Series) -> pd.Series:
+    """Return a column's numbers, with a decimal point or comma, and NaN for any other cell."""
+    if pd.api.types.is_numeric_dtype(column):
+        return column
+    return pd.to_numeric(column.astype(str).str.replace(",", ".").str.replace("−", "-").str.strip(), errors="coerce")
+
+
+def _separator(top: list[str]) -> str:
+    """Return the separator of a typical row from the top of a file. A space stands for any blanks."""
+    # What is in quotes says nothing about the separator.
+    lines = [re.sub(r"\"[^\"]*\"|'", "_", line) for line in top if re.search(r"\d", line) and not _COMMENT.match(line)]
+    lines = [line.strip(" \n") for line in lines if re.search(r"\S[;\t|, ]+\S", line)]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = _SEPARATORS
+    separator = sniffer.sniff(row := lines[len(lines) // 2], "".join(_SEPARATORS)).delimiter
+    # Aligned columns can have both spaces and tabs between their numbers.
+    return " " if separator == "\t" and re.search(r"(?<!\S)[-+]?\d*\.\d\S* +[-+\d]", row) else separator
+
+
+def _split(top: list[str], separator: str) -> list[tuple[list[str], bool]]:
+    """Return the cells of each row from the top of a file, without a comment's mark, and whether it is a comment."""
+    lines = [line.replace("\t", " ").strip(" \n") + "\n" for line in top] if separator == " " else top
+    bare = (line[mark.end() :] if (mark := _COMMENT.match(line)) else line for line in lines)
+    reader, rows, start = csv.reader(bare, delimiter=separator, skipinitialspace=True), [], 0
+    for cells in reader:
+        # Between blanks, the unit in "x [mm]" looks like a column of its own.
+        cells = [cell.strip() for cell in cells if separator != " " or not re.fullmatch(r"\[.*\]|\(.*\)", cell)]
+        rows.append((cells, bool(_COMMENT.match(lines[start]))))
+        start = reader.line_num
+    return rows
+
+
+def _count_numbers(cells: list[str]) -> int:
+    return sum(bool(NUMBER.fullmatch(cell) or re.fullmatch(_GROUPED_DIGITS, cell)) for cell in cells)
+
+
+def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: bool) -> int:
+    """Return how many of the top rows are titles, comments, empty or a header."""
+    with_numbers = [cells for cells, is_comment in rows if not is_comment and _count_numbers(cells)]
+    typical = with_numbers[len(with_numbers) // 2]
+
+    def is_data(cells: list[str]) -> bool:
+        # An incomplete row counts too. If blanks separate the cells, a title such as "Scan 3 of 12" has two numbers.
+        needed = min(3 if separator == " " and len(cells) > 3 else 2, _count_numbers(typical))
+        return len(cells) > 1 and _count_numbers(cells) >= needed
+
+    start = next(number for number, (cells, is_comment) in enumerate(rows) if not is_comment and is_data(cells))
+    # pandas heads columns that have no names with their numbers, as in "0,1,2" or ",0,1,2". Clusters have such names.
+    first, *rest = rows[start][0]
+    names = rest if first == "" else [first, *rest] if any("." in cell for cell in typical) else []
+    if separator == "," and len(names) > 1 and names == list(map(str, range(len(names)))):
+        return start + 1
+    if not has_header:
+        return start
+    # The names may be any numbers, so the header is the first row that is about as full as a typical one.
+    fewest = max(sum(map(bool, typical)) - 1, 2)
+    full = [
+        (is_comment, number)
+        for number, (cells, is_comment) in enumerate(rows[:start])
+        if sum(map(bool, cells)) + (cells[:1] == [""] and len(typical) == 2) >= fewest
+    ]
+    return 1 + min(full, default=(False, start))[1]
+
+
+def _has_decimal_commas(sample: list[list[str]]) -> bool:
+    """Return whether the first rows show that a comma is the decimal mark. If not, ``numbers`` decides later."""
+    columns = [
+        [cell for cell in column if NUMBER.fullmatch(cell)] for column in itertools.zip_longest(*sample, fillvalue="")
+    ]
+    text = " ".join(itertools.chain(*columns))
+    always = sum(bool(column) and all("," in cell for cell in column) for column in columns)
+    return not re.search(r"\.\d", text) and (always >= 3 or bool(re.search(_DECIMAL_COMMA, text)))
+
+
+def read_table(path: Path, *, has_header: bool = False) -> Table:
+    """Read a table with numbers in it, separated by commas, semicolons, tabs, bars or blanks.
+
+    Args:
+        path: A text file, which may be compressed with gzip. It is read as UTF-8. Any other byte becomes U+FFFD, which
+            does no harm unless it is in a name that matters.
+        has_header: Whether it must have a header, whose names may then be numbers. That is the last of ``above``.
+
+    Raises:
+        ValueError: If the file holds no such table. The message can follow a colon.
+    """
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", errors="replace") as text:
+        lines = list(itertools.islice(text, _TOP_LINES))
+        try:
+            top = _split(lines, separator := _separator(lines))
+            start = _first_row(top, separator, has_header)
+        except (csv.Error, IndexError, StopIteration) as error:
+            raise ValueError(
+                "it has no row of numbers. It must be text in UTF-8, with one kind of separator between its cells"
+            ) from error
+        sample = [cells for cells, is_comment in top[start:] if not is_comment]
+        has_decimal_commas = _has_decimal_commas(sample)
+        # A name such as 007 would lose its zeros as a number.
+        named = {place: str for cells in sample for place, cell in enumerate(cells) if re.fullmatch(r"0\d+", cell)}
+        text.seek(0)
+        rows = pd.read_csv(
+            text,
+            sep=r"\s+" if separator == " " else separator,
+            decimal="," if has_decimal_commas else ".",
+            # One more column than any row at the top has leaves room for a remark further down.
+            names=range(max(len(cells) for cells, _ in top) + 1),
+            index_col=False,
+            dtype=named,
+            skiprows=start,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,
+        )
+    rows.index += start + 1
+    # A comment of one number, such as a year, could be taken for the number of rows.
+    above = [cells for cells, is_comment in top[:start] if any(cells) and not (is_comment and len(cells) == 1)]
+    table = Table(_without_remarks(rows), above, has_decimal_commas)
+    if table.rows.empty:
+        raise ValueError("it has no row of numbers below its header")
+    # R gives its first column, which names the rows, no heading.
+    last = table.filled[-1]
+    for cells in (cells for cells in above if len(cells) == last > 1 and table.rows[last].notna().all()):
+        if has_header or table.is_text(0) or table.counts_rows(0):
+            cells.insert(0, "")
+    return table
+
+
+def _without_remarks(rows: pd.DataFrame) -> pd.DataFrame:
+    """Leave out empty rows, comments, and the notes of one cell below the table."""
+    cells = sum(column.notna().to_numpy(int) for _, column in rows.items())
+    is_kept = cells > 0
+    if not pd.api.types.is_numeric_dtype(rows[0]):
+        is_kept &= ~rows[0].astype(str).str.match(_COMMENT.pattern).to_numpy(bool)
+        end = np.flatnonzero(is_kept & (cells > 1)).max(initial=0) + 1
+        is_kept[end:] &= as_numbers(rows[0].iloc[end:]).notna().to_numpy()
+    return rows if is_kept.all() else rows[is_kept]
+
+
+def write_table(run: Run, name: str, table: pd.DataFrame) -> None:
+    """Write the columns of ``table`` as the CSV file ``name`` among the results. No text in it becomes a formula."""
+    titles = [csv_text(title) for title in table.columns]
+    columns, is_ascii = [], "".join(titles).isascii()
+    for _, column in table.items():
+        if not pd.api.types.is_numeric_dtype(column):
+            column = column.astype(object).map(csv_text)
+            is_ascii = is_ascii and "".join(column).isascii()
+        columns.append(pyarrow.array(column))
+    # pandas takes ten times as long as Arrow to write this.
+    with run.file(name) as path, path.open("wb") as file:
+        # Excel reads UTF-8 only after a byte-order mark, which R would take for a part of the first heading.
+        file.write(b"" if is_ascii else codecs.BOM_UTF8)
+        pyarrow.csv.write_csv(pyarrow.table(columns, titles), file)
+    if len(table) >= _EXCEL_ROWS:
+        print(f"{name} has {len(table):,} rows, which is more than Excel can open. R and pandas read it.")
