@@ -23,8 +23,8 @@ from ._text import csv_text, from_csv_text
 NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 # Digits in groups, as in "1,234.5" or "1 234". Such a cell is no number, but neither is it a name.
 _GROUPED_DIGITS = r"[-+−]?\d[\d.,'’]*(?:\s+[-+−]?[\d.,]+)*"  # noqa: RUF001
-# A comma that cannot separate thousands, and a point that is more than the ".0" of a whole number.
-_DECIMAL_COMMA, _POINT = r"(?:\b0|\d{4}),|,(?!\d{3}\b)", r"\.(?!0\b)\d"
+# A mark that cannot separate thousands, and a point that is more than the ".0" of a whole number.
+_DECIMAL, _POINT = r"(?:\b0|\d{4})[.,]|[.,](?!\d{3}\b)", r"\.(?!0\b)\d"
 # The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
 _COMMENT = re.compile(r"\s*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+\s*")
 # The comma comes after the semicolon and the tab, so that "1,25;2,5;3,75" has three cells.
@@ -39,12 +39,13 @@ class Table(NamedTuple):
     Attributes:
         rows: The rows that are not empty, indexed by their line numbers. The columns are numbered from 0.
         above: The cells of each line above them that is not empty: titles, comments and any header.
-        has_decimal_commas: Whether the columns that are numbers already were written with decimal commas.
+        decimal: The decimal mark of the columns that are numbers already. None means that a point in the first rows
+            may separate thousands, so that the columns with one were left as text.
     """
 
     rows: pd.DataFrame
     above: list[list[str]]
-    has_decimal_commas: bool = False
+    decimal: str | None = "."
 
     @property
     def filled(self) -> list[int]:
@@ -91,15 +92,21 @@ class Table(NamedTuple):
         parsed = [place for place in places if pd.api.types.is_numeric_dtype(self.rows[place])]
         text = " ".join(" ".join(self.rows[place].astype(str)) for place in places if place not in parsed)
         comma = re.search(r"\S*,\S*", text) if "," in text else None
-        if self.has_decimal_commas:
+        if self.decimal == ",":
             is_mixed = bool(re.search(_POINT, text))
         else:
             is_mixed = bool(comma and (re.search(_POINT, text) or (self.rows[parsed] % 1).any(axis=None)))
         if is_mixed:
             raise ValueError("its numbers have both commas and points. Save it without thousands separators")
-        is_sure = self.has_decimal_commas or text.count(",") == len(self.rows) * len(places)
-        if comma and not is_sure and not re.search(_DECIMAL_COMMA, text):
-            raise ValueError(f"the comma in {comma[0]} may mark decimals or thousands. Save it with decimal points")
+        if self.decimal == "," or not (comma or self.decimal is None):
+            return
+        # If every number has the mark, it is a decimal one.
+        found, name = (comma, "comma") if comma else (re.search(r"\S*\.\S*", text), "point")
+        if found and len(re.findall("[.,]", text)) < len(self.rows) * len(places) and not re.search(_DECIMAL, text):
+            raise ValueError(
+                f"the {name} in {found[0]} may mark decimals or thousands. Save it without thousands separators, "
+                "or with another number of decimals than three"
+            )
 
     def places(self, header: Sequence[str], columns: Sequence[str]) -> list[int]:
         """Return the columns that ``--columns`` lists: by name, or else by a number from 1 or a range such as 2-4."""
@@ -184,14 +191,15 @@ def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: b
     return 1 + min(full, default=(False, start))[1]
 
 
-def _has_decimal_commas(sample: list[list[str]]) -> bool:
-    """Return whether the first rows show that a comma is the decimal mark. If not, ``numbers`` decides later."""
-    columns = [
-        [cell for cell in column if NUMBER.fullmatch(cell)] for column in itertools.zip_longest(*sample, fillvalue="")
-    ]
+def _decimal_mark(sample: list[list[str]], separator: str) -> str | None:
+    """Return what the first rows show the decimal mark to be, as ``Table.decimal``. ``numbers`` checks the others."""
+    columns = [list(filter(NUMBER.fullmatch, column)) for column in itertools.zip_longest(*sample, fillvalue="")]
     text = " ".join(itertools.chain(*columns))
+    if "." in text:
+        # Where a spreadsheet separates cells with semicolons, it separates thousands with points.
+        return None if separator == ";" and not re.search(_DECIMAL, text) else "."
     always = sum(bool(column) and all("," in cell for cell in column) for column in columns)
-    return not re.search(r"\.\d", text) and (always >= 3 or bool(re.search(_DECIMAL_COMMA, text)))
+    return "," if always >= 3 or re.search(_DECIMAL, text) else "."
 
 
 def read_table(path: Path, *, has_header: bool = False) -> Table:
@@ -215,18 +223,19 @@ def read_table(path: Path, *, has_header: bool = False) -> Table:
                 "it has no row of numbers. It must be text in UTF-8, with one kind of separator between its cells"
             ) from error
         sample = [cells for cells, is_comment in top[start:] if not is_comment]
-        has_decimal_commas = _has_decimal_commas(sample)
+        decimal = _decimal_mark(sample, separator)
         # A name such as 007 would lose its zeros as a number.
-        named = {place: str for cells in sample for place, cell in enumerate(cells) if re.fullmatch(r"0\d+", cell)}
+        as_text = re.compile(r"0\d+" if decimal else r"0\d+|.*\..*")
+        texts = {place: str for cells in sample for place, cell in enumerate(cells) if as_text.fullmatch(cell)}
         text.seek(0)
         rows = pd.read_csv(
             text,
             sep=r"\s+" if separator == " " else separator,
-            decimal="," if has_decimal_commas else ".",
+            decimal=decimal or ".",
             # One more column than any row at the top has leaves room for a remark further down.
             names=range(max(len(cells) for cells, _ in top) + 1),
             index_col=False,
-            dtype=named,
+            dtype=texts,
             skiprows=start,
             skipinitialspace=True,
             skip_blank_lines=False,
@@ -237,7 +246,7 @@ def read_table(path: Path, *, has_header: bool = False) -> Table:
     rows.index += start + 1
     # A comment of one number, such as a year, could be taken for the number of rows.
     above = [cells for cells, is_comment in top[:start] if any(cells) and not (is_comment and len(cells) == 1)]
-    table = Table(_without_remarks(rows), above, has_decimal_commas)
+    table = Table(_without_remarks(rows), above, decimal)
     if table.rows.empty:
         raise ValueError("it has no row of numbers below its header")
     # R gives its first column, which names the rows, no heading.

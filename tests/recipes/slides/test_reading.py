@@ -109,6 +109,20 @@ def test_a_column_that_was_added_to_the_positions(spatial):
         load("run")
 
 
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [("in_tissue", "#N/A", "in_tissue must be 0 or 1"), ("pxl_row_in_fullres", "6.026", "decimals or thousands")],
+)
+def test_unclear_positions_are_refused(spatial, column, cell, message):
+    write_space_ranger(spatial, Path("run"))
+    with_positions(
+        lambda table: table.astype({"pxl_col_in_fullres": int}).assign(**{"pxl_row_in_fullres": 1, column: cell}),
+        sep=";",
+    )(Path("run"))
+    with pytest.raises(ValueError, match=message):
+        load("run")
+
+
 @pytest.mark.parametrize("flags", [(0, 1), (0.0, 1.0), (False, True), ("FALSE", "TRUE")])
 def test_locations_beside_the_tissue_are_left_out(spatial, flags):
     spatial.obs["in_tissue"] = np.repeat(flags, [24, 300])

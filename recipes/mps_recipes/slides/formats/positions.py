@@ -13,6 +13,8 @@ from ..._tables import as_numbers, read_table
 SPOT_AXES, XENIUM_AXES = ["pxl_col_in_fullres", "pxl_row_in_fullres"], ["x_centroid", "y_centroid"]
 # Before its release 2.0, Space Ranger wrote these in this order, with no header.
 _SPOT_COLUMNS = ["barcode", "in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres"]
+# Other steps tell from these that the locations are cells.
+_AREAS = ("cell_area", "nucleus_area")
 # Seurat's names for them.
 _OTHER_NAMES = dict(zip(["barcodes", "tissue", "row", "col", "imagerow", "imagecol"], _SPOT_COLUMNS, strict=True))
 
@@ -21,7 +23,7 @@ def _header(cells: list[str], columns: Sequence[str]) -> list[str]:
     """Return a header in which ``columns`` have their usual spelling, whatever their case and their spaces."""
     plain = [re.sub(r"[\W_]+", "_", cell.lower()).strip("_") for cell in cells]
     usual = [name if _OTHER_NAMES.get(name) in plain else _OTHER_NAMES.get(name, name) for name in plain]
-    return [name if name in columns else cell for name, cell in zip(usual, cells, strict=True)]
+    return [name if name in (*columns, *_AREAS) else cell for name, cell in zip(usual, cells, strict=True)]
 
 
 def _read_text(path: Path, columns: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
@@ -74,7 +76,12 @@ def _read(path: Path, columns: Sequence[str], measures: Sequence[str]) -> pd.Dat
 
 def read_spots(path: Path) -> pd.DataFrame:
     """Read Space Ranger's positions, indexed by barcode."""
-    return _read(path, _SPOT_COLUMNS, _SPOT_COLUMNS[2:])
+    spots = _read(path, _SPOT_COLUMNS, _SPOT_COLUMNS[2:])
+    if "in_tissue" in spots:
+        flags = spots["in_tissue"].map(str)
+        if len(odd := flags[~flags.str.fullmatch(r"(?i)[01](\.0)?|true|false")]):
+            raise ValueError(f"{path}: in_tissue must be 0 or 1, but is {odd.iloc[0]!r} for {odd.index[0]}.")
+    return spots
 
 
 def read_xenium_cells(path: Path) -> pd.DataFrame:
