@@ -1,6 +1,7 @@
 """An ordinary file of points gives the same points as a clean one, or a message that names the cause."""
 
 import io
+import struct
 
 import numpy as np
 import pandas as pd
@@ -128,6 +129,7 @@ def test_normals_and_parts_are_found_by_name(tmp_path):
         ("Area,Row,Column,Slice\n0.5,1.5,2,3\n0.7,4,5.5,6\n", "unclear which of Area, Row"),
         ("7,1.5,2.5,3.5\n9,4,5,6\n", "unclear which of its columns"),
         ("1,234\t2\t3\n12\t5\t6\n", "1,234 may mark decimals or thousands"),
+        ("1.234;2;3\n12;5;6\n", "point in 1.234 may mark decimals or thousands"),
         ("x,y,z,name\n1,2,3,a\n4,5,6,b\n5,7,9,Total\n", "line 4 is a row of 'Total'"),
         ("x,y,intensity\n1,2,3\n4,5,6\n", "no column z"),
         ("x,y,z,x\n1,2,3,4\n4,5,6,7\n", "could each be x"),
@@ -206,3 +208,62 @@ def test_modelnets_header_without_a_line_break_is_read(tmp_path):
     (tmp_path / "a.off").write_text("\ufeffOFF3 1 0\r\n0 0 0\r\n1 0 0 # a remark\r\n0 1 0\r\n3 0 1 2", "utf-8")
     vertices, faces = read_mesh(tmp_path / "a.off")
     assert (vertices.tolist(), faces.tolist()) == ([[0, 0, 0], [1, 0, 0], [0, 1, 0]], [[0, 1, 2]])
+
+
+# A triangle, a square and an L, whose first corner cannot see all others. Their areas are 0.5, 4 and 3.
+CORNERS = [(2, 1), (1, 1), (1, 2), (0, 2), (0, 0), (2, 0), (2, 2), (1, 0)]
+VERTICES = [(x, y, 0.5) for x, y in CORNERS]
+FACES, AREAS = [(7, 5, 0), (4, 5, 6, 3), (0, 1, 2, 3, 4, 5)], [0.5, 4, 3]
+
+
+def polygon_file(kind, faces):
+    """Return a file with a comment in Latin-1, and with colours and other values beside what is needed."""
+    if kind == "obj":
+        lines = ["o café", *(f" v\t{x} {y} {z} 1 0 0" for x, y, z in VERTICES)]
+        return "\r\n".join(lines + ["f\t" + " ".join(f"{i + 1}/1" for i in face) for face in faces]).encode("latin-1")
+    rows = [("fffB", *vertex, 9) for vertex in VERTICES]
+    rows += [(f"B{len(face)}iBff", len(face), *face, 2, 0.5, 0.5) for face in faces]
+    header = f"COFF # café\n8 {len(faces)} 0\n"
+    if kind != "off":
+        header = f"ply\nformat {kind} 1.0\ncomment café end_header\nelement vertex 8\n"
+        header += "".join(f"property float {axis}\n" for axis in "xyz") + "property uchar red\n"
+        header += f"element face {len(faces)}\nproperty list uchar int vertex_index\n"
+        header += "property list uchar float texcoord\nelement camera 1\nproperty float focal\nend_header\n"
+    if kind in ("off", "ascii"):
+        return (header + "".join(" ".join(map(str, row[1:])) + "\n" for row in rows)).encode("latin-1")
+    order = ">" if "big" in kind else "<"
+    return header.encode("latin-1") + b"".join(struct.pack(order + layout, *values) for layout, *values in rows)
+
+
+@given(
+    kind=st.sampled_from(["obj", "off", "ascii", "binary_little_endian", "binary_big_endian"]),
+    chosen=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5), st.sampled_from([1, -1])), min_size=1, max_size=4),
+)
+def test_faces_with_any_corners_keep_their_surface(tmp_path_factory, kind, chosen):
+    path = tmp_path_factory.getbasetemp() / f"a.{kind if len(kind) == 3 else 'ply'}"
+    path.write_bytes(polygon_file(kind, [np.roll(FACES[face], turn)[::way].tolist() for face, turn, way in chosen]))
+    vertices, faces = read_mesh(path)
+    np.testing.assert_array_equal(vertices, VERTICES)
+    assert trimesh.triangles.area(vertices[faces]).sum() == sum(AREAS[face] for face, *_ in chosen)
+
+
+@pytest.mark.parametrize("kind", ["obj", "off", "ascii"])
+def test_a_corner_that_is_no_vertex_is_refused(tmp_path, kind):
+    (path := tmp_path / f"a.{kind.replace('ascii', 'ply')}").write_bytes(polygon_file(kind, [(0, 1, 8)]))
+    with pytest.raises(ValueError, match="none of its 8 vertices"):
+        read_mesh(path)
+
+
+def test_strips_of_triangles_in_a_ply_file(tmp_path):
+    content = polygon_file("ascii", [(4, 5, 3, 6, -1, 7, 5, 0)]).replace(b"element face", b"element tristrips")
+    (tmp_path / "a.ply").write_bytes(content)
+    assert read_mesh(tmp_path / "a.ply")[1].tolist() == [[4, 5, 3], [5, 3, 6], [7, 5, 0]]
+
+
+def test_an_stl_file_with_padding_or_an_awkward_name(tmp_path):
+    mesh = trimesh.creation.box()
+    named = mesh.export(file_type="stl_ascii").replace("solid", "solid café facet vertex").encode("latin-1")
+    for content in (mesh.export(file_type="stl") + bytes(2), named):
+        (tmp_path / "a.stl").write_bytes(content)
+        vertices, faces = read_mesh(tmp_path / "a.stl")
+        np.testing.assert_array_equal(vertices[faces], mesh.triangles)

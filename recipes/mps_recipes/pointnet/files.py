@@ -14,7 +14,7 @@ from .._run import Run
 from . import meshes
 from .tables import POSITION, read_points
 
-MESHES = tuple(meshes.CHECKS)
+MESHES = tuple(meshes.READERS)
 TABLES = (".npy", ".xyz", ".pts", ".txt", ".csv", ".tsv", ".asc")
 MAX_FILE_BYTES = 4 * 10**9
 # Reading a file takes at least this many times its size in memory, and keeping its points at least this share of it.

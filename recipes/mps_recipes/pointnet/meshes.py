@@ -1,86 +1,93 @@
-"""Read a mesh with trimesh, once it is known to hold what its header declares.
+"""Read a mesh's vertices and triangles.
 
-trimesh checks that itself for binary files. From a text file that is cut short, it returns part of the shape.
+trimesh reads STL and GLB. In the formats with polygons it misreads ordinary files: it returns part of one that is cut
+short, loses the faces of an OBJ file with tabs or relative indices, and fails on a mix of triangles and pentagons.
 """
 
 import codecs
+import functools
 import io
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import trimesh
 
+from .ply import read_ply
+from .polygons import triangulate
 
-def _check_rows(rows: list[bytes], declared: int, ends_with_face: bool) -> None:
-    """Refuse a text file that has too few rows after its header, or whose last row lacks some numbers."""
-    if len(rows) < declared:
-        raise ValueError(f"it is cut short: it declares {declared:,} vertices and faces, but holds {len(rows):,}")
-    if declared:
-        last = rows[declared - 1].split()
-        # A face starts with the number of its corners.
-        if len(last) < (1 + int(last[0]) if ends_with_face else 3):
-            raise ValueError("it is cut short: its last row is incomplete")
+# The vertices, of shape (vertices, 3), and the corners of each face.
+_Polygons = tuple[np.ndarray, np.ndarray | Sequence[Sequence[float]]]
 
 
-def _rows(text: bytes) -> list[bytes]:
-    return [line for line in text.splitlines() if line.strip()]
+def _rows(text: bytes) -> list[list[bytes]]:
+    """Return the words of each line that has any outside a comment."""
+    return [words for line in text.splitlines() if (words := line.partition(b"#")[0].split())]
 
 
-def _check_off(content: bytes) -> None:
-    header = re.match(rb"\s*\w*OFF\s*(\d+)\s+(\d+).*", content)
-    if header is None:
+def _positions(rows: list[list[bytes]]) -> np.ndarray:
+    if any(len(words) < 3 for words in rows):
+        raise ValueError("a vertex has fewer than three coordinates")
+    return np.array([float(word) for words in rows for word in words[:3]]).reshape(-1, 3)
+
+
+def _read_off(content: bytes) -> _Polygons:
+    content = re.sub(rb"#[^\r\n]*", b"", content)
+    # Some of ModelNet's files have no line break after OFF.
+    if not (header := re.match(rb"\s*\w*OFF\s*(\d+)\s+(\d+)[^\r\n]*", content)):
         raise ValueError("it does not start with OFF and the numbers of its vertices and faces")
-    vertices, faces = int(header[1]), int(header[2])
-    _check_rows(_rows(content[header.end() :]), vertices + faces, ends_with_face=faces > 0)
+    vertices, declared, rows = int(header[1]), int(header[1]) + int(header[2]), _rows(content[header.end() :])
+    if len(rows) < declared:
+        raise ValueError(f"it declares {declared:,} vertices and faces, but holds {len(rows):,}")
+    # A face starts with the number of its corners, and may end with a colour.
+    faces = rows[vertices:declared]
+    if any(len(words) <= int(words[0]) for words in faces):
+        raise ValueError("a face has fewer corners than it declares")
+    return _positions(rows[:vertices]), [list(map(int, words[1 : 1 + int(words[0])])) for words in faces]
 
 
-def _check_ply(content: bytes) -> None:
-    header, end, body = content.partition(b"end_header")
-    if not end:
-        raise ValueError("it is cut short, or is not a PLY file: its header has no end")
-    if re.search(rb"format\s+ascii", header):
-        counts = {name: int(count) for name, count in re.findall(rb"(?m)^element\s+(\S+)\s+(\d+)", header)}
-        # Other elements, such as a camera, may follow. The shape does not need them.
-        vertices, faces = counts.get(b"vertex", 0), counts.get(b"face", 0)
-        _check_rows(_rows(body), vertices + faces, ends_with_face=faces > 0 and len(counts) == 2)
-
-
-def _check_stl(content: bytes) -> None:
-    # A binary file has 80 bytes of text, the number of its triangles, and 50 bytes for each.
-    is_whole_binary = len(content) == 84 + 50 * int.from_bytes(content[80:84], "little")
-    text = content.lower()
-    if not is_whole_binary and text.rfind(b"endsolid") <= text.rfind(b"facet"):
-        raise ValueError("it is cut short, or is not an STL file")
-
-
-def _with_absolute_indices(content: bytes) -> bytes:
-    """Rewrite an OBJ file's faces so that none has a negative index, which counts back from the face's own line.
-
-    trimesh counts back from the end of the file, and so gives each object the vertices of the last one.
-    """
-    content = re.sub(rb"\\\r?\n", b" ", content)
-    if not re.search(rb"(?m)^[ \t]*f[ \t][^#\n]*-", content):
-        return content
-    lines, vertices = [], 0
-    for line in content.splitlines():
-        kind, *values = line.partition(b"#")[0].split() or [b""]
+def _read_obj(content: bytes) -> _Polygons:
+    vertices, faces = [], []
+    # A backslash continues a line. The indices of textures and normals, which follow a slash, are not needed.
+    for kind, *words in _rows(re.sub(rb"/[-/\d]*", b"", re.sub(rb"\\\r?\n", b" ", content))):
         if kind == b"v":
-            vertices += 1
+            vertices.append(words)
         elif kind == b"f":
-            # The indices of textures and normals, which follow a slash, are not needed.
-            indices = [int(value.partition(b"/")[0]) for value in values]
-            if min(indices, default=0) < -vertices:
+            # A negative index counts back from the face's own line.
+            indices = list(map(int, words))
+            if min(indices, default=0) < -len(vertices):
                 raise ValueError("a face counts back to before its first vertex")
-            values = [b"%d" % (index if index >= 0 else vertices + 1 + index) for index in indices]
-        else:
-            continue
-        lines.append(b" ".join([kind, *values]))
-    return b"\n".join(lines)
+            faces.append([index - 1 if index >= 0 else len(vertices) + index for index in indices])
+    return _positions(vertices), faces
 
 
-# The suffixes of meshes. OBJ declares nothing, and GLB is binary.
-CHECKS = {".off": _check_off, ".obj": None, ".ply": _check_ply, ".stl": _check_stl, ".glb": None}
+def _read_with_trimesh(kind: str, content: bytes) -> _Polygons:
+    shape = trimesh.load(io.BytesIO(content), kind, process=False, skip_materials=True)
+    if isinstance(shape, trimesh.Scene):
+        shape = shape.to_geometry()
+    return np.asarray(shape.vertices), np.asarray(getattr(shape, "faces", ()))
+
+
+def _read_stl(content: bytes) -> _Polygons:
+    # A binary file has 80 bytes of text, the number of its triangles, and 50 bytes for each. Some programs pad it.
+    size = 84 + 50 * int.from_bytes(content[80:84], "little")
+    if size <= len(content) < size + 50:
+        return _read_with_trimesh("stl", content[:size])
+    # A solid's name may be in any encoding, and may have a keyword in it.
+    text = re.sub(rb"solid[^\r\n]*", b"solid", content.lower())
+    if text.rfind(b"endsolid") <= text.rfind(b"facet"):
+        raise ValueError("it is neither a whole binary STL file, nor text that ends with endsolid")
+    return _read_with_trimesh("stl", text)
+
+
+READERS: dict[str, Callable[[bytes], _Polygons]] = {
+    ".off": _read_off,
+    ".obj": _read_obj,
+    ".ply": read_ply,
+    ".stl": _read_stl,
+    ".glb": functools.partial(_read_with_trimesh, "glb"),
+}
 
 
 def read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
@@ -92,22 +99,15 @@ def read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     Raises:
         ValueError: If the file is cut short or damaged, or its faces have no area.
     """
-    suffix, content = path.suffix.lower(), path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    if suffix == ".off":
-        # trimesh repeats the rows above a comment, and would so read another shape.
-        content = re.sub(rb"#.*", b"", content)
-    elif suffix == ".obj":
-        content = _with_absolute_indices(content)
-    if check := CHECKS[suffix]:
-        check(content)
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     try:
-        shape = trimesh.load(io.BytesIO(content), suffix[1:], process=False, skip_materials=True)
-        if isinstance(shape, trimesh.Scene):
-            shape = shape.to_geometry()
-        vertices, faces = np.asarray(shape.vertices), np.asarray(getattr(shape, "faces", ()))
-        has_area = len(faces) == 0 or shape.area != 0
+        vertices, faces = READERS[path.suffix.lower()](content)
+        triangles = triangulate(vertices, faces)
+    except MemoryError:
+        raise
     except Exception as error:  # Each format's parser has its own errors.
-        raise ValueError(f"it is cut short or damaged ({type(error).__name__}: {error})") from error
-    if not has_area:
+        cause = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        raise ValueError(f"it is cut short or damaged ({cause})") from error
+    if len(triangles) and not trimesh.triangles.area(vertices[triangles]).any():
         raise ValueError("its faces have no area")
-    return vertices, faces if len(faces) else None
+    return vertices, triangles if len(triangles) else None
