@@ -4,7 +4,7 @@ import typer
 
 from .flywing.command import flywing
 from .integration.command import scvi_integration
-from .pointnet.command import pointnet_classification, pointnet_segmentation
+from .pointnet.command import pointnet_classification, pointnet_predict, pointnet_segmentation
 from .slides.command import cell2location
 from .yolox_demo.command import yolox_demo
 from .yolox_eval.command import yolox_eval
@@ -17,6 +17,7 @@ app.command()(scvi_integration)
 app.command()(flywing)
 app.command()(pointnet_classification)
 app.command()(pointnet_segmentation)
+app.command()(pointnet_predict)
 app.command()(yolox_demo)
 app.command()(yolox_train)
 app.command()(yolox_eval)

@@ -105,6 +105,11 @@ def test_normals_and_parts_are_found_by_name(tmp_path):
     frame = FRAME.assign(Nx=0.0, Ny=1.0, Nz=0.5, label=[4, 4, 5, 5, 4])
     wanted = ("x", "y", "z", "nx", "ny", "nz", "part")
     np.testing.assert_array_equal(read(tmp_path, frame.iloc[:, ::-1].to_csv(), wanted), frame)
+    np.testing.assert_array_equal(
+        read(tmp_path, frame.iloc[:, ::-1].rename(columns={"label": "k"}).to_csv(), wanted), frame
+    )
+    with pytest.raises(ValueError, match="colours, but no normals"):
+        read(tmp_path, frame.to_csv(header=[*"xyzRGB", "label"]), wanted)
     with pytest.raises(ValueError, match="has 8 columns of numbers"):
         read(tmp_path, frame.assign(more=1).to_csv(header=False, index=False), wanted)
 

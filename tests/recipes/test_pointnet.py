@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import trimesh
@@ -13,9 +14,12 @@ from torch_geometric.nn import PointNetConv
 
 import mps_ports
 import mps_sim
+import released
+from helpers import Touches
 from mps_recipes._run import Run
 from mps_recipes.pointnet import classification, files, segmentation, shapes, training
 from mps_recipes.pointnet.networks import Classifier
+from mps_recipes.pointnet.prediction import Predictor
 
 RESULTS = {"checkpoint.pt", "history.png", "metrics.json", "predictions.png"}
 
@@ -71,6 +75,23 @@ def test_quick_classification(recipe, mps, capsys):
     assert checkpoint["labels"] == shapes.CLASSES
     Classifier(4, PointNetConv).load_state_dict(checkpoint["model"])
 
+    # New shapes, far from the origin and in other units, have many more points than the training drew.
+    Path("new/more").mkdir(parents=True)
+    names, rng = [f"{'more/' * (i > 3)}{i}.xyz" for i in range(8)], np.random.default_rng(1)
+    for name, kind in zip(names, shapes.CLASSES * 2, strict=True):
+        np.savetxt(f"new/{name}", shapes.generate(kind, 1000, rng).pos.double() * 50 + 1e6)
+    model = "results/pointnet-classification-quick/checkpoint.pt"
+    assert recipe("pointnet-predict", "--model", model, "--data", "new") is None
+    table = pd.read_csv("results/pointnet-predict/predictions.csv", index_col="file")
+    assert list(table.index) == names
+    assert (table["class"] == shapes.CLASSES * 2).mean() >= 0.75
+    scores = table.drop(columns="class")
+    assert (scores.idxmax(axis=1) == "score_" + table["class"]).all()
+    np.testing.assert_allclose(scores.sum(axis=1), 1, rtol=1e-5)
+    # Python gives the same for one shape alone, also on another device.
+    alone = Predictor(model, "cpu")(np.loadtxt("new/more/7.xyz"))
+    np.testing.assert_allclose(alone[scores.columns], scores[-1:], atol=1e-3)
+
 
 @pytest.mark.slow
 def test_real_furniture(recipe, real_data):
@@ -89,6 +110,73 @@ def test_quick_segmentation(recipe):
     """The simulated device would take much longer, and shorter tests run this network on it."""
     assert recipe("pointnet-segmentation", "--quick", "--device", "cpu") is None
     assert metrics("results/pointnet-segmentation-quick")["iou"] > 0.6
+
+    # This plane has more points than the training's 384, and not a multiple of that.
+    plane, model = shapes.generate("plane", 1000, np.random.default_rng(1)), "results/pointnet-segmentation-quick"
+    values = np.c_[plane.pos.double() * 50 + 1e6, plane.x]
+    np.savetxt("plane.txt", np.c_[values, plane.y])
+    options = ("--data", "plane.txt", "--device", "cpu", "--out", model)
+    assert recipe("pointnet-predict", "--model", f"{model}/checkpoint.pt", *options) is None
+    table = pd.read_csv(f"{model}/predictions.csv")
+    np.testing.assert_allclose(table[["x", "y", "z"]], values[:, :3], rtol=1e-15)
+    assert (table["part"] == np.array(shapes.PLANE_PARTS)[plane.y]).mean() > 0.85
+    assert json.loads(Path(model, "metrics.json").read_text())["points"] == 384
+    assert Path(model, "metrics-of-pointnet-segmentation.json").exists()
+    predictor, state = Predictor(f"{model}/checkpoint.pt", "cpu"), torch.get_rng_state()
+    assert predictor(torch.tensor(values))["part"].tolist() == table["part"].tolist()
+    assert len(predictor(values[:50])) == 50
+    assert torch.equal(state, torch.get_rng_state())
+    with pytest.raises(ValueError, match="must have the columns x, y, z, nx"):
+        predictor(values[:, :3])
+    with pytest.raises(ValueError, match="table of points with their normals"):
+        predictor("mesh.obj")
+
+
+@released.EACH_VERSION
+def test_a_released_checkpoint_predicts_at_its_own_number_of_points(recipe, version):
+    released.unpack(version, "pointnet-classification")
+    command = ("pointnet-predict", "--model", "out/checkpoint.pt", "--data", "shapes", "--device", "cpu")
+    if version == 1:
+        assert "did not store the number of points" in recipe(*command)
+        command += ("--points", 16)
+    else:
+        assert "was trained with 16 points" in recipe(*command, "--points", 32)
+    assert recipe(*command) is None
+    assert set(pd.read_csv("results/pointnet-predict/predictions.csv")["class"]) <= {0, 1}
+    assert json.loads(Path("results/pointnet-predict/metrics.json").read_text())["points"] == 16
+
+
+def test_predictions_take_the_trainings_columns_and_replace_nothing(recipe, tmp_path):
+    for number in range(4):
+        Path(f"shapes/={number % 2}").mkdir(parents=True, exist_ok=True)
+        frame = pd.DataFrame(np.random.default_rng(number).random((16, 4)), columns=["Volume", "CX", "CY", "CZ"])
+        frame.to_csv(f"shapes/={number % 2}/{number}.csv", index=False)
+    train = (
+        "pointnet-classification",
+        "--data",
+        "shapes",
+        "--points",
+        16,
+        "--epochs",
+        1,
+        "--device",
+        "cpu",
+        "--out=run",
+    )
+    assert "Choose them with --columns" in recipe(*train)
+    assert recipe(*train, "--columns", "CX,CY,CZ") is None
+    assert "another --columns" in recipe(*train, "--columns", "1-3", "--resume")
+    command = ("pointnet-predict", "--data", "shapes", "--out", "shapes", "--device", "cpu", "--model")
+    for _ in range(2):
+        assert recipe(*command, "run/checkpoint.pt") is None
+    table = pd.read_csv("shapes/predictions.csv")
+    pd.testing.assert_frame_equal(table, pd.read_csv("shapes/earlier-runs/1/predictions.csv"))
+    assert table["file"].tolist() == ["'=0/0.csv", "'=0/2.csv", "'=1/1.csv", "'=1/3.csv"]
+    Path("shapes/empty.xyz").touch()
+    assert "empty.xyz" in recipe(*command, "run/checkpoint.pt")
+    torch.save({"model": Touches(tmp_path / "touched")}, "other.pt")
+    assert "is not the checkpoint.pt of" in recipe(*command, "other.pt")
+    assert not (tmp_path / "touched").exists()
 
 
 def test_every_kind_of_file(tmp_path):

@@ -36,13 +36,9 @@ _SHAPES_SHOWN = 12
 _TRAINING_BYTES_PER_POINT = 30_000
 
 
-def _is_shape(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and path.stem.lower() != "readme"
-
-
 def _files_by_class(root: Path, run: Run) -> dict[str, dict[str, list[Path]]]:
     """Return each class's files by their split, which is "" for those that are in no folder train, val or test."""
-    listed = [(path.relative_to(root).parts[:-1], path) for path in run.files_in(root, _is_shape, "a shape")]
+    listed = [(path.relative_to(root).parts[:-1], path) for path in run.files_in(root, files.is_shape, "a shape")]
     top_splits = {_SPLITS.get(folders[0].lower()) for folders, _ in listed if folders}
     # Beside other folders, a lone "train" is a class: ShapeNet has one.
     splits_come_first = None not in top_splits or len(top_splits - {None}) > 1
@@ -189,9 +185,8 @@ def main(run: Run, folder: Path | None, settings: Settings, resume: bool) -> Non
 
     with run.step("Train"):
         model = Classifier(len(classes))
-        predictions, history = fit(
-            run, model, Split(classes, training, held_out, content), resample, accuracy_of, settings, checkpoints
-        )
+        split = Split(classes, training, held_out, content)
+        predictions, history = fit(run, model, split, resample, points, accuracy_of, settings, checkpoints)
 
     with run.figures("history"):
         plots.training_curves(history["loss"], history["held_out"], "accuracy")

@@ -1,4 +1,4 @@
-"""The options of ``mps-recipes pointnet-classification`` and ``pointnet-segmentation``.
+"""The options of ``mps-recipes pointnet-classification``, ``pointnet-segmentation`` and ``pointnet-predict``.
 
 The frameworks are imported inside the commands, so that ``--help`` is quick and works without them.
 """
@@ -93,3 +93,29 @@ def pointnet_segmentation(
     ) as run:
         settings = with_given(defaults, epochs=epochs, batch_size=batch_size, columns=listed(columns))
         segmentation.main(run, data, category, settings, resume)
+
+
+def pointnet_predict(
+    model: Annotated[Path, Option(exists=True, dir_okay=False, help="The checkpoint.pt of a PointNet++ recipe.")],
+    data: Annotated[Path, Option(exists=True, help="A mesh or a cloud, or a folder of them.")],
+    device: Device = None,
+    out: Out = None,
+    seed: Seed = 0,
+    columns: Annotated[
+        str | None,
+        Option(help="The columns of a table with x, y, z and, to segment, nx, ny, nz.", show_default="as in training"),
+    ] = None,
+    points: Annotated[
+        int | None,
+        Option(min=1, max=MAX_POINTS, help="The training's points a shape, if an older checkpoint lacks it."),
+    ] = None,
+) -> None:
+    """Predict each shape's class, or each point's part, with a trained PointNet++."""
+    _require_frameworks()
+    from .._run import Run
+    from .._text import listed
+    from . import prediction
+
+    inputs, outputs = [model, data], [prediction.PREDICTIONS]
+    with Run("pointnet-predict", quick=False, device=device, out=out, seed=seed, inputs=inputs, outputs=outputs) as run:
+        prediction.main(run, model, data, points, None if columns is None else listed(columns))

@@ -27,6 +27,11 @@ def download_folder(url: str, name: str) -> Path:
     return download(url, "--data", processor=pooch.Unzip(extract_dir=".")).parent / name
 
 
+def is_shape(path: Path) -> bool:
+    """Return whether a file's name is that of a mesh or of a table of points."""
+    return path.suffix.lower() in MESHES + TABLES and path.stem.lower() != "readme"
+
+
 def normalised(points: np.ndarray) -> torch.Tensor:
     """Centre points and scale them into (−1, 1), as PyG's ``NormalizeScale`` does.
 

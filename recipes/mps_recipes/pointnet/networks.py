@@ -43,6 +43,9 @@ class SetAbstraction(nn.Module):
         conv: ``PointNetConvMPS`` or PyG's ``PointNetConv``.
     """
 
+    # Whether the first centre is a random point, or else the first one.
+    random_start = True
+
     def __init__(self, ratio: float, r: float, widths: list[int], conv: type[PointNetConv]) -> None:
         super().__init__()
         self.ratio, self.r = ratio, r
@@ -50,7 +53,7 @@ class SetAbstraction(nn.Module):
 
     def forward(self, level: Level) -> Level:
         """Return the next coarser level."""
-        chosen = fps(level.pos, level.batch, self.ratio)
+        chosen = fps(level.pos, level.batch, self.ratio, self.random_start)
         centres, batch = level.pos[chosen], level.batch[chosen]
         edges = radius(level.pos, centres, self.r, level.batch, batch, max_num_neighbors=64, flip=True)
         features = self.conv((level.features, None), (level.pos, centres), edges)

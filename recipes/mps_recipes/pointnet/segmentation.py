@@ -164,7 +164,7 @@ def main(run: Run, folder: Path | None, category: str, settings: Settings, resum
 
     with run.step("Train"):
         model = Segmenter(len(parts))
-        predictions, history = fit(run, model, split, _augmentation(points), mean_iou, settings, checkpoints)
+        predictions, history = fit(run, model, split, _augmentation(points), points, mean_iou, settings, checkpoints)
 
     with run.figures("history"):
         plots.training_curves(history["loss"], history["held_out"], "IoU")

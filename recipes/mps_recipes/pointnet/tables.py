@@ -107,17 +107,19 @@ def _by_order(table: Table, header: list[str], wanted: Sequence[str]) -> list[in
     needs = f"it has {len(numeric)} columns of numbers, and needs {', '.join(wanted)}"
     if len(numeric) < len(wanted):
         raise ValueError(needs)
-    # Columns after the position or the normal are harmless, but they leave in doubt which one holds the parts.
-    if len(numeric) > len(wanted) and "part" in wanted:
+    # Columns after the position are harmless, but they leave in doubt which ones hold the normal and the part.
+    if len(wanted) > len(POSITION) and len(numeric) > len((*POSITION, *NORMAL, "part")):
         raise ValueError(f"{needs}. Choose them with --columns")
     # A title is no header, though it may split into cells too.
     words = _words(header) if len(header) > numeric[-1] and not any(map(NUMBER.fullmatch, header)) else []
-    named, lettered = _named_columns(header, POSITION) if words else {}, _lettered_columns(words)
-    position = list(named.values()) if len(named) == len(POSITION) else None
+    named, lettered = _named_columns(header, wanted) if words else {}, _lettered_columns(words)
     if len(lettered) == 1 and sorted(lettered[0]) == numeric[:3]:
-        position = position or lettered[0]
-    if position and (len(numeric) == len(wanted) or len(wanted) == len(POSITION)):
-        return [*position, *(place for place in numeric if place not in position)][: len(wanted)]
+        named = dict(zip(POSITION, lettered[0], strict=True)) | named
+    if set(POSITION) <= set(named):
+        unnamed = [place for place in numeric if place not in named.values()]
+        if NORMAL[0] in wanted and NORMAL[0] not in named and words[unnamed[0]] in ("r", "red"):
+            raise ValueError("its header names colours, but no normals nx, ny and nz. Choose columns with --columns")
+        return [named[name] if name in named else unnamed.pop(0) for name in wanted]
     chosen, others = numeric[: len(wanted)], numeric[len(wanted) :]
     if words:
         is_other = {place: bool(_NO_POSITION.fullmatch(words[place])) for place in numeric}

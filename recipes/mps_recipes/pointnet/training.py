@@ -139,6 +139,7 @@ def fit(
     model: nn.Module,
     split: Split,
     transform: Callable[[Data], Data],
+    points: int,
     score: Callable[[Tensor], float],
     settings: Settings,
     checkpoints: Checkpoints,
@@ -152,6 +153,7 @@ def fit(
         model: The network.
         split: The data.
         transform: What is applied to a training shape each time that it is drawn.
+        points: The number of points that it leaves, which the checkpoint stores for later predictions.
         score: What turns the predictions for the held-out shapes into one number.
         settings: The length of the run, and its batch size.
         checkpoints: Where to save, and perhaps to resume from.
@@ -190,7 +192,12 @@ def fit(
                 share_done = (epoch - 0.5) / settings.epochs
                 optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 - 2 * share_done)
             loss = _train_epoch(model, loader, optimizer, run.device, (epoch - 1) * len(loader), progress.update)
-            checkpoint = {"model": _finite_weights(model, epoch), "labels": split.labels, "epoch": epoch}
+            checkpoint = {
+                "model": _finite_weights(model, epoch),
+                "labels": split.labels,
+                "points": points,
+                "epoch": epoch,
+            }
             predictions = predict(model, split.held_out, settings.batch_size, run.device)
             history["loss"].append(loss)
             history["held_out"].append(score(predictions))
