@@ -79,10 +79,11 @@ def test_a_users_file_gives_a_table_and_a_model_that_stock_loads(recipe, adata, 
     adata.layers["counts"] = adata.layers["counts"].multiply(np.arange(60)[:, None] < 59).tocsr()
     adata.write_h5ad("cells.h5ad")
     assert recipe(*OWN, "--labels-key", "cell_type", "--covariate", "lane", "--genes", 25) is None
-    assert "1 cells have no count" in capsys.readouterr().out
+    assert "1 cells with no count" in capsys.readouterr().out
     assert {path.name for path in OUT.glob("[!.]*")} == {*tutorial.OUTPUTS, "metrics.json"}
     table, result = pd.read_csv(OUT / "latent.csv", keep_default_na=False), anndata.read_h5ad(OUT / "integrated.h5ad")
     assert table["cell"].tolist() == ["'=1+1", *adata.obs_names[1:59]]
+    assert pd.read_csv(OUT / "left_out.csv")["cell"].tolist() == [adata.obs_names[59]]
     assert table["batch"].tolist() == adata.obs["batch"].tolist()[:59]
     assert (adata.layers["counts"][:59] != result.X).nnz == 0
     used = result[:, result.var["highly_variable"]].copy()
@@ -130,14 +131,26 @@ def test_the_analysis_goes_on_from_the_result(recipe, adata):
 
 
 @pytest.mark.parametrize("genes", [40, 30])
-def test_counts_in_raw_bring_all_of_its_genes(recipe, adata, genes, capsys):
+def test_counts_in_raw_bring_all_of_its_genes(recipe, adata, genes):
     adata.raw = anndata.AnnData(adata.layers.pop("counts"), var=adata.var)
     adata.var["mine"] = 1
     adata[:, :genes].write_h5ad("cells.h5ad")
     found, _ = cells.load(cells.Source(Path("cells.h5ad"), None, cells.Columns("batch")), quick=False)
     assert (found.X != adata.raw.X).nnz == 0
     assert ("X_input" in found.layers) == ("mine" in found.var) == (genes == 40)
-    assert ("left out of the result" in capsys.readouterr().out) == (genes == 30)
+    kept = found.layers if genes == 40 else found.obsm
+    assert (kept["X_input"] != adata.X[:, :genes]).nnz == 0
+    assert genes == 40 or found.uns["var_input"]["mine"].tolist() == [1] * 30
+
+
+def test_too_few_genes_for_many_cells_are_refused():
+    adata = cells.generate(400, 200)
+    counts = adata.X.toarray()
+    counts[:, :10] = 40 * (np.random.default_rng(0).random((400, 10)) < 0.1)
+    adata.X = type(adata.X)(counts)
+    with pytest.raises(ValueError, match=r"would be lost\. Raise --genes"):
+        cells.choose(adata, "batch", 10)
+    assert len(cells.choose(adata, "batch", 10, is_resumed=True)[0]) == counts[:, :10].any(1).sum()
 
 
 @pytest.mark.parametrize("where", ["mps", "cpu"])
@@ -163,7 +176,7 @@ def test_genes_are_ranked_within_batches_whatever_their_names():
     counts[:, 10:20] = 1 + 40 * (adata.obs[["batch"]].to_numpy() == "Batch 1")
     adata.X, adata.var_names = type(adata.X)(counts), ["same"] * 200
     adata.obs["batch"] = pd.Categorical(["tiny", *adata.obs["batch"][1:]])
-    assert cells.choose(adata, "batch", 10)[1].tolist() == list(range(10))
+    assert cells.choose(adata, "batch", 10, is_resumed=True)[1].tolist() == list(range(10))
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ HEART_URL = "https://exampledata.scverse.org/scvi-tools/hca_subsampled_20k.h5ad"
 _LEAST_GENE_COUNT = 3
 # A smaller batch says too little about a gene's variance, so it has no say in the choice of genes.
 _LEAST_CELLS_TO_RANK = 100
+# The choice of genes may leave at most this share of the cells without a count.
+_MOST_CELLS_LOST = 0.05
 # The graph and the scores look at this many neighbours of a cell.
 NEIGHBOURS = 15
 
@@ -100,19 +102,30 @@ def _most_variable(adata: AnnData, batch: str, count: int) -> np.ndarray:
     return np.sort(table.index[table["highly_variable"]].astype(int))
 
 
-def choose(adata: AnnData, batch: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _cells_with_counts(adata: AnnData, genes: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(adata.X @ np.isin(np.arange(adata.n_vars), genes).astype("float32"))
+
+
+def choose(adata: AnnData, batch: str, count: int, *, is_resumed: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions of the cells and of the genes to train on.
 
     Those are the ``count`` most variable genes, or all that have counts for 0, and the cells with a count of any.
+
+    Raises:
+        ValueError: If too few are left, or if a new run would lose many cells that more genes would keep.
     """
     genes = np.flatnonzero(np.ravel(adata.X.sum(0)) >= _LEAST_GENE_COUNT)
+    usable = len(_cells_with_counts(adata, genes))
     if 0 < count < len(genes):
         genes = genes[_most_variable(subset(adata, genes=genes), batch, count)]
-    rows = np.flatnonzero(adata.X @ np.isin(np.arange(adata.n_vars), genes).astype("float32"))
-    if left_out := adata.n_obs - len(rows):
-        print(f"Warning: {left_out:,} cells have no count of the chosen genes, and are left out.")
+    rows = _cells_with_counts(adata, genes)
     if min(len(rows) - NEIGHBOURS, len(genes)) < 3:
         raise ValueError(f"Only {len(rows)} cells and {len(genes)} genes are left, which is too few to integrate.")
+    if (lost := usable - len(rows)) > _MOST_CELLS_LOST * usable and not is_resumed:
+        raise ValueError(
+            f"{lost:,} of {adata.n_obs:,} cells have counts, but none of the {len(genes):,} most variable genes, and "
+            "would be lost. Raise --genes, or give --genes 0 to use all."
+        )
     batches = adata.obs[batch].iloc[rows].nunique()
     print(f"Training on {len(rows):,} cells in {batches} batches, and on {len(genes):,} of {adata.n_vars:,} genes.")
     return rows, genes

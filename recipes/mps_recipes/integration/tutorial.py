@@ -18,8 +18,9 @@ from ..slides.results import write_h5ad, write_table
 from ..slides.subsets import subset
 from . import cells, embedding, training
 
-_CHECKPOINT = "latest.pt"
-OUTPUTS = (_CHECKPOINT, "model", "integrated.h5ad", "latent.csv", "loss.png", "umap_before.png", "umap_after.png")
+_CHECKPOINT, _LEFT_OUT = "latest.pt", "left_out.csv"
+_PLOTS = ("loss.png", "umap_before.png", "umap_after.png")
+OUTPUTS = (_CHECKPOINT, "model", "integrated.h5ad", "latent.csv", _LEFT_OUT, *_PLOTS)
 # The plots and scores take a random sample of this many cells, which shows as much as more would.
 _CELLS_SHOWN = 30_000
 
@@ -76,7 +77,7 @@ def main(run: Run, source: cells.Source, settings: training.Settings, *, resume:
     checkpoints = Checkpoints(run, _CHECKPOINT, OUTPUTS, resume=resume)
     with run.step("Read the data"):
         adata, columns = cells.load(source, quick=run.quick)
-        rows, genes = cells.choose(adata, str(columns.batch), settings.genes)
+        rows, genes = cells.choose(adata, str(columns.batch), settings.genes, is_resumed=resume)
         used = subset(adata, rows=rows, genes=genes)
         # scvi-tools writes its identifiers into uns, and they describe only this subset.
         used.uns = {}
@@ -100,6 +101,9 @@ def main(run: Run, source: cells.Source, settings: training.Settings, *, resume:
 
     with run.step("Find the neighbours, the UMAP and the clusters"):
         if len(rows) < adata.n_obs:
+            left_out = adata.obs[columns.batch].iloc[np.setdiff1d(np.arange(adata.n_obs), rows)]
+            write_table(run, _LEFT_OUT, left_out.rename_axis("cell").reset_index(name="batch"), pd.DataFrame())
+            print(f"Left out: {len(left_out):,} cells with no count of the chosen genes, which {_LEFT_OUT} lists.")
             with anndata.settings.override(remove_unused_categories=False):
                 adata = adata[rows].copy()
         clusters = _add_results(run, adata, latent, genes, columns)

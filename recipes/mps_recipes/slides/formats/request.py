@@ -14,6 +14,7 @@ class Request(NamedTuple):
         prefers_x: Whether counts in ``X`` are used even if a layer or ``raw`` holds other counts. The tutorials' own
             downloads are read that way.
         keeps_all: Whether to read the other matrices too: the layers, ``raw``, ``obsp``, ``varm`` and ``varp``.
+        is_quiet: Whether not to say where a store's counts are, as when it is read a second time.
     """
 
     option: str
@@ -22,6 +23,7 @@ class Request(NamedTuple):
     bin_size: int | None = None
     prefers_x: bool = False
     keeps_all: bool = False
+    is_quiet: bool = False
 
     @property
     def bin_name(self) -> str:

@@ -21,7 +21,7 @@ from anndata import AnnData
 from anndata.io import read_elem, write_elem
 from scipy import sparse
 
-from mps_ports.scvi import check_counts
+from mps_ports.scvi import check_counts, unused_name
 
 from ..._limits import require_memory
 from .request import Request
@@ -30,6 +30,7 @@ from .request import Request
 Group = Any
 # A matrix with a fraction among its first this many values is passed over without being read.
 _VALUES_TO_PEEK = 100_000
+_OTHERS = ("layers", "raw", "obsp", "varm", "varp")
 
 
 def is_store(path: Path) -> bool:
@@ -55,14 +56,18 @@ def _open(path: Path) -> Iterator[Group]:
         yield converted if is_older else file
 
 
-def _choose_table(tables: Group, request: Request) -> str:
+def _table(group: Group, request: Request) -> tuple[Group, str]:
+    """Return the AnnData in a store, and the words for it if it is one of SpatialData's tables."""
+    if "obs" in group or "tables" not in group:
+        return group, ""
+    tables = group["tables"]
     names = sorted(tables.keys())
     usual = names if len(names) == 1 else [name for name in (request.bin_name, "table") if name in names]
     name = request.table or next(iter(usual), "")
     if name not in names:
         advice = "Name one with --table" if request.option == "--spatial" else "Give the folder of one"
         raise ValueError(f"Its tables are: {', '.join(names) or 'none'}. {advice}.")
-    return name
+    return tables[name], f" of the table {name}"
 
 
 def _matrices(group: Group) -> dict[str, tuple[str, str]]:
@@ -147,32 +152,41 @@ def _stored_bytes(item: Any) -> int:
     return math.prod(item.shape or ()) * item.dtype.itemsize
 
 
+def _require_room_for_others(group: Group) -> bool:
+    """Return whether a table holds any matrix beside ``X``, or raise ``MemoryError`` if those cannot fit in memory."""
+    size = sum(_stored_bytes(group[key]) for key in _OTHERS if hasattr(group.get(key), "keys"))
+    require_memory("Keeping the file's layers, raw and graphs", size, "Save a copy without those that you do not need.")
+    return size > 0
+
+
+def has_other_matrices(path: Path, request: Request) -> bool:
+    """Return whether ``keeps_all`` would read more of a store, or raise ``MemoryError`` if that cannot fit."""
+    with _open(path) as group:
+        return _require_room_for_others(_table(group, request)[0])
+
+
 def _add_other_matrices(adata: AnnData, group: Group, counts: str) -> None:
-    """Read what is stored beside the matrix ``counts``. An ``X`` that is not that one becomes the layer ``X_input``."""
+    """Read what is stored beside the matrix ``counts``. An ``X`` that is not that one is kept as ``X_input``."""
+    _require_room_for_others(group)
     matrices = [path for path, _ in _matrices(group).values()]
-    chosen = _matrices(group)[counts][0]
-    paths = [path for path in (*matrices, "obsp", "varm", "varp") if path in group and path != "raw/X"]
-    paths = [path for path in paths if (path, chosen) != ("X", "X")]
-    if chosen == "raw/X" and not read_elem(group["var"]).index.equals(adata.var_names):
-        print("Warning: raw has other genes than X, so X, its layers and its var are left out of the result.")
-        paths = [path for path in paths if path == "obsp"]
-    elif chosen == "raw/X":
-        adata.var = adata.var.assign(**{name: column.array for name, column in read_elem(group["var"]).items()})
-    elif "raw/X" in matrices:
-        paths.append("raw")
-    try:
-        require_memory("Keeping the other matrices", sum(_stored_bytes(group[path]) for path in paths), "")
-    except MemoryError as error:
-        print(f"Warning: {str(error).strip()} They are left out of the result.")
-        return
-    for path in paths:
-        if path == "raw":
-            adata.raw = AnnData(read_elem(group["raw/X"]), var=read_elem(group["raw/var"]))
-        elif path in matrices:
-            name = "X_input" if path == "X" else path.removeprefix("layers/")
-            adata.layers[name] = adata.X if path == chosen else read_elem(group[path])
+    chosen, var = _matrices(group)[counts][0], read_elem(group["var"])
+    # If raw has other genes than X, then X and its layers fit only in obsm, and what describes their genes in uns.
+    has_same_genes = var.index.equals(adata.var_names)
+    for path in (path for path in matrices if path != "raw/X" and (path, chosen) != ("X", "X")):
+        slot = adata.layers if has_same_genes else adata.obsm
+        name = unused_name("X_input", _matrices(group)) if path == "X" else path.removeprefix("layers/")
+        slot[unused_name(name, slot)] = adata.X if path == chosen else read_elem(group[path])
+    for key in (key for key in ("obsp", "varm", "varp") if key in group):
+        if key == "obsp" or has_same_genes:
+            setattr(adata, key, read_elem(group[key]))
         else:
-            setattr(adata, path, read_elem(group[path]))
+            adata.uns[f"{key}_input"] = read_elem(group[key])
+    if not has_same_genes:
+        adata.uns["var_input"] = var
+    elif chosen == "raw/X":
+        adata.var = adata.var.assign(**{name: column.array for name, column in var.items()})
+    elif "raw/X" in matrices:
+        adata.raw = AnnData(read_elem(group["raw/X"]), var=read_elem(group["raw/var"]))
 
 
 def _shape_centres(store: Path, adata: AnnData) -> np.ndarray | None:
@@ -194,16 +208,15 @@ def read(path: Path, request: Request) -> AnnData:
     """Read the raw counts with their ``var``, and ``obs``, ``obsm`` and ``uns``."""
     with _open(path) as group, warnings.catch_warnings():
         warnings.simplefilter("ignore", anndata.OldFormatWarning)
-        where = ""
-        if "obs" not in group and "tables" in group:
-            table = _choose_table(group["tables"], request)
-            group, where = group["tables"][table], f" of the table {table}"
+        group, where = _table(group, request)
         name, counts = _choose_counts(group, request)
         parts = {key: _read_without_large_images(group[key]) for key in ("obsm", "uns") if key in group}
         adata = AnnData(counts.X, read_elem(group["obs"]), counts.var, **parts)
         if request.keeps_all:
             _add_other_matrices(adata, group, name)
-    print(f"{path}: the counts are those in {name if name in ('X', 'raw', '.raw') else f'the layer {name}'}{where}.")
+    if not request.is_quiet:
+        matrix = name if name in ("X", "raw", ".raw") else f"the layer {name}"
+        print(f"{path}: the counts are those in {matrix}{where}.")
     if where and "spatial" not in adata.obsm and (centres := _shape_centres(path, adata)) is not None:
         adata.obsm["spatial"] = centres
     return adata
