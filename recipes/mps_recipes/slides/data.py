@@ -15,7 +15,7 @@ from mps_ports.scvi import row_totals
 from .._download import download
 from .._limits import MAX_CELL_TYPES, MAX_ROWS, require_at_most
 from .._text import require_names
-from . import formats, genes, locations, priors, signature_files, tissue
+from . import formats, genes, locations, priors, signature_files, spatial_file, tissue
 from .formats import Request
 from .locations import Slide
 from .subsets import subset
@@ -32,7 +32,7 @@ EXPECTED_CELLS = "expected_cells_prior"
 class SpatialOptions(NamedTuple):
     """The options about the slides, under the command's names. No ``paths`` means the tutorial's slide.
 
-    ``is_resumed`` says that their mapping has begun, so that its checkpoint has settled the prior.
+    ``is_resumed`` says that their mapping has begun, so that its checkpoint has settled the prior and the slides.
     """
 
     paths: tuple[Path, ...] = ()
@@ -81,12 +81,14 @@ class Inputs:
         sample: The column of its ``obs`` with each location's slide.
         slides: What else is known of each slide, by name.
         reference: The single cells, or signatures of shape (genes, cell types).
+        sources: The inputs that hold more than ``spatial`` does, which ``spatial_file.write`` adds to the result.
     """
 
     spatial: AnnData
     sample: str
     slides: dict[str, Slide]
     reference: Reference | pd.DataFrame
+    sources: list[spatial_file.Source] = dataclasses.field(default_factory=list)
 
     @property
     def cell_types(self) -> list[str]:
@@ -129,9 +131,12 @@ def _load_reference(options: ReferenceOptions, *, quick: bool) -> Reference | pd
 def _prepare_slides(adata: AnnData, source: Path, options: SpatialOptions) -> tuple[AnnData, dict[str, Slide]]:
     """Give the locations of one input their coordinates, slides and priors."""
     require_at_most(f"The number of locations in {source}", adata.n_obs, MAX_ROWS)
+    if spatial_file.forget_earlier_mapping(adata):
+        print(f"{source} has the results of an earlier mapping, which the new ones replace in the copy.")
+    adata.obs[locations.ROW] = np.arange(adata.n_obs)
     adata = locations.on_tissue(adata, source)
     origin = locations.set_coordinates(adata, options.coordinates, source)
-    slides = locations.find_slides(adata, options.sample_key, source)
+    slides = locations.find_slides(adata, options.sample_key, source, is_resumed=options.is_resumed)
     locations.set_scales(adata, slides, origin)
     wanted = options.request.bin_size
     other = next((slide.bin_size for slide in slides.values() if slide.bin_size not in (None, wanted)), None)
@@ -164,18 +169,23 @@ def load(spatial: SpatialOptions, reference: ReferenceOptions, *, quick: bool) -
 
         parts, slides, names = [], [], None
         by_totals: dict[bytes, Path] = {}
+        gene_positions: dict[Path, pd.Series] = {}
         for path in paths:
             part, found = _prepare_slides(
                 tissue.generate()[0] if is_generated else formats.read(path, spatial.request), path, spatial
             )
             totals = row_totals(part.X).astype(float).tobytes() if len(paths) > 1 else b""
-            if (earlier := by_totals.setdefault(totals, path)) != path:
-                print(f"Warning: {earlier} and {path} have the same counts, so one slide seems to be given twice.")
+            if (earlier := by_totals.setdefault(totals, path)) != path and not spatial.is_resumed:
+                raise ValueError(f"--spatial: {earlier} and {path} have the same counts. Give each slide once.")
             pairing = genes.pair(part.var, target_genes, str(path), target_name)
             # One slide may match the reference by symbols and another by ids. The first slide's kind names all genes.
             names = pairing.reference_names if names is None else names
             is_named = np.isin(pairing.in_reference, genes.usable(names))
             part = genes.renamed(part, pairing.in_slide[is_named], names[pairing.in_reference[is_named]])
+            # Joining several inputs keeps only the tables of obsm that all have, and nothing of uns.
+            is_cut = len(paths) > 1 and ({*part.uns, *part.obsm} != {"spatial"})
+            if not is_generated and (formats.has_other_matrices(path, spatial.request) or is_cut):
+                gene_positions[path] = pd.Series(pairing.in_slide[is_named], part.var_names)
             parts.append(part)
             slides.append(found)
         del part
@@ -183,6 +193,11 @@ def load(spatial: SpatialOptions, reference: ReferenceOptions, *, quick: bool) -
         for number in range(len(parts)):
             parts[number] = subset(parts[number], genes=parts[number].var_names.get_indexer(shared))
         joined, by_name = locations.join(parts, slides)
+    rows, inputs = joined.obs.pop(locations.ROW), np.repeat(np.arange(len(parts)), [part.n_obs for part in parts])
+    sources = [
+        spatial_file.Source(path, spatial.request, rows[inputs == paths.index(path)], positions)
+        for path, positions in gene_positions.items()
+    ]
 
     formats.require_a_use(spatial.request, paths)
     if spatial.request.bin_size and not any(slide.bin_size for slide in by_name.values()):
@@ -198,7 +213,7 @@ def load(spatial: SpatialOptions, reference: ReferenceOptions, *, quick: bool) -
     assert names is not None
     usable = genes.usable(names)
     if isinstance(target, Reference):
-        return Inputs(
-            joined, sample, by_name, target._replace(cells=genes.renamed(target.cells, usable, names[usable]))
-        )
-    return Inputs(joined, sample, by_name, target.iloc[usable].set_axis(names[usable]))
+        target = target._replace(cells=genes.renamed(target.cells, usable, names[usable]))
+    else:
+        target = target.iloc[usable].set_axis(names[usable])
+    return Inputs(joined, sample, by_name, target, sources)

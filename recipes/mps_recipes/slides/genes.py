@@ -57,6 +57,11 @@ def _is_mitochondrial(namings: dict[str, pd.Index]) -> np.ndarray:
     return np.any([np.asarray(names.str.upper().str.startswith("MT-"), bool) for names in namings.values()], axis=0)
 
 
+def _species(namings: dict[str, pd.Index]) -> set[str]:
+    """Return how a table's Ensembl ids start, as in ENSG for humans and ENSMUSG for mice."""
+    return {start for names in namings.values() for start in names.str.extract(r"^(ENS[A-Z]*G)\d{11}")[0].dropna()}
+
+
 def _examples(namings: dict[str, pd.Index]) -> str:
     return "; ".join(f"{', '.join(names[:2])}, ..." for names in namings.values()) or "only row numbers"
 
@@ -85,7 +90,7 @@ def pair(slide: pd.DataFrame, reference: pd.DataFrame, source: str, target: str)
         target: What to call the reference.
 
     Raises:
-        ValueError: If they share too few genes.
+        ValueError: If they share too few genes, or only the symbols of different species.
     """
     ours, theirs = _namings(slide), _namings(reference)
     matches = {}
@@ -103,11 +108,16 @@ def pair(slide: pd.DataFrame, reference: pd.DataFrame, source: str, target: str)
     (our_kind, their_kind, spelling), (in_slide, in_reference) = next(
         match for match in matches.items() if len(match[1][0]) == count
     )
-    print(
-        f"{source}: {count:,} of {len(slide):,} genes match, by its {our_kind} and the {their_kind} of {target}", end=""
-    )
-    print(f"{spelling}.")
-    if "case" in spelling and 2 * len(matches[our_kind, their_kind, ""][0]) < count:
+    our_species, their_species = _species(ours), _species(theirs)
+    is_case_apart = "case" in spelling and 2 * len(matches[our_kind, their_kind, ""][0]) < count
+    if is_case_apart and our_species and their_species and our_species.isdisjoint(their_species):
+        raise ValueError(
+            f"{source} ({min(our_species)}...) and {target} ({min(their_species)}...) are of different species, in "
+            "which one symbol need not be one gene. Rename the genes of one to their orthologues in the other."
+        )
+    by_what = f"its {our_kind} and the {their_kind} of {target}{spelling}"
+    print(f"{source}: {count:,} of {len(slide):,} genes match, by {by_what}.")
+    if is_case_apart and not our_species & their_species:
         print("Warning: most names differ in case. If the species differ, a shared symbol need not be the same gene.")
     repeated = sum(
         (names.duplicated(keep=False) & (names != "")).sum() for names in (ours[our_kind], theirs[their_kind])

@@ -19,6 +19,8 @@ from .subsets import subset
 
 # The columns of obs that the recipe adds, with each location's slide and its name in the user's file.
 SLIDE, BARCODE = "_slide", "source_barcode"
+# The column with each location's position in its input, until all inputs are joined.
+ROW = "_row_in_input"
 # Programs that join slides put a slide's name before or after a barcode, so this may be any part of a name.
 _BIN_BARCODE = r"s_(\d+)um_(\d+)_(\d+)"
 # Only cells have these columns. Xenium writes the first two, and bin2cell the last.
@@ -62,7 +64,7 @@ def check_column(adata: AnnData, column: str | None, option: str) -> pd.Series:
     """Return a column of ``obs``, which must have no gaps. An error names the command's ``option``."""
     if column not in adata.obs:
         problem = f"{option} is needed" if column is None else f"{option}: there is no column {column!r}"
-        columns = ", ".join(str(name) for name in adata.obs if name != SLIDE)
+        columns = ", ".join(str(name) for name in adata.obs if name not in (SLIDE, ROW))
         raise ValueError(f"{problem}. The columns are: {columns or 'none'}.")
     if missing := adata.obs[column].isna().sum():
         raise ValueError(f"{option}: {column!r} is empty in {missing} rows. Fill those in or drop them.")
@@ -150,11 +152,13 @@ def set_coordinates(adata: AnnData, columns: tuple[str, str] | None, source: Pat
             f"{adata.obs_names[gaps][0]}. Fill those in or drop them."
         )
     if found.ndim != 2 or found.shape[1] < 2 or not np.isfinite(found).all():
-        numeric = ", ".join(map(str, adata.obs.select_dtypes("number"))) or "none"
+        numeric = ", ".join(str(name) for name in adata.obs.select_dtypes("number") if name != ROW) or "none"
         raise ValueError(
             f"--spatial: obsm['spatial'] of {source} must hold the x and y of every location, or --coordinates X Y "
             f"must name two columns of obs that do. The columns of numbers are: {numeric}."
         )
+    if origin == "columns" and isinstance(adata.obsm.get("spatial"), np.ndarray):
+        adata.obsm[unused_name("spatial_input", adata.obsm)] = adata.obsm["spatial"]
     adata.obsm["spatial"] = found
     return origin
 
@@ -162,10 +166,10 @@ def set_coordinates(adata: AnnData, columns: tuple[str, str] | None, source: Pat
 def _text_columns(adata: AnnData) -> list[str]:
     """Return the columns of ``obs`` that could name slides."""
     columns = adata.obs.select_dtypes(exclude=["floating", "bool"])
-    return [name for name, values in columns.items() if values.nunique() <= _MAX_SLIDES_TO_GUESS]
+    return [name for name, values in columns.items() if name != ROW and values.nunique() <= _MAX_SLIDES_TO_GUESS]
 
 
-def _guess_slide_column(adata: AnnData, source: Path) -> str | None:
+def _guess_slide_column(adata: AnnData, source: Path, is_resumed: bool) -> str | None:
     """Return the column that tells most slides apart, among those that are known to name slides."""
     libraries, columns = _libraries(adata), _text_columns(adata)
     usual, region = ["sample", "library_id"], adata.uns.get("spatialdata_attrs", {}).get("region_key")
@@ -191,14 +195,21 @@ def _guess_slide_column(adata: AnnData, source: Path) -> str | None:
         problem = f"locations of {source} lie on top of each other, so it seems to hold several slides"
         if separating := ", ".join(name for name in columns if overlap(name) == 0):
             raise ValueError(f"Many {problem}. Name their column with --sample-key. These would do: {separating}.")
-        print(f"Warning: many {problem}. No column tells them apart, so add one, or repeat --spatial for each slide.")
+        if not is_resumed:
+            raise ValueError(
+                f"Many {problem}. No column tells them apart, so repeat --spatial for each slide, or add a column for "
+                "--sample-key. If it is one slide, give that column one value."
+            )
     return best
 
 
-def find_slides(adata: AnnData, sample_key: str | None, source: Path) -> dict[str, Slide]:
-    """Put each location's slide in ``obs[SLIDE]``, and return the slides by name."""
+def find_slides(adata: AnnData, sample_key: str | None, source: Path, *, is_resumed: bool = False) -> dict[str, Slide]:
+    """Put each location's slide in ``obs[SLIDE]``, and return the slides by name.
+
+    Slides that lie on top of each other are refused, unless a mapping of them ``is_resumed``.
+    """
     libraries = _libraries(adata)
-    column = sample_key if sample_key in adata.obs else _guess_slide_column(adata, source)
+    column = sample_key if sample_key in adata.obs else _guess_slide_column(adata, source, is_resumed)
     names = check_column(adata, column, "--sample-key") if column else next(iter(libraries), source.resolve().stem)
     adata.obs[SLIDE] = pd.Series(names, adata.obs_names).astype(str).astype("category")
     require_names(adata.obs[SLIDE].cat.categories, f"slide in {source}")
@@ -261,7 +272,8 @@ def join(parts: list[AnnData], slides: list[dict[str, Slide]]) -> tuple[AnnData,
     remaining = iter(names)
     for part, found in zip(parts, slides, strict=True):
         part.obs[SLIDE] = part.obs[SLIDE].cat.rename_categories({name: next(remaining) for name in found})
-        part.obs[BARCODE] = part.obs_names
+        # An earlier result has the original names already.
+        part.obs[BARCODE] = part.obs[BARCODE].astype(str) if BARCODE in part.obs else part.obs_names
         if len(parts) > 1:
             part.obs_names = (part.obs[SLIDE].astype(str) + "_" + part.obs[BARCODE]).to_numpy()
             part.obsm["spatial"] = part.obsm["spatial"][:, :2]

@@ -180,6 +180,7 @@ def test_several_slides_get_a_map_each(recipe):
         (None, ["--labels-key", "cell_type", "--nuclei-key", "nuclei"], "no column 'nuclei'"),
         (None, ["--labels-key", "cell_type", "--sample-key", "slide"], "no column 'slide'"),
         (None, ["--signatures", "spatial.h5ad"], "takes the place of --reference"),
+        (None, ["--columns", "gene,B"], "columns of --signatures"),
         (None, ["--device", "tpu"], "no device 'tpu'"),
         (None, ["--out", "spatial.h5ad/out"], "Cannot write"),
         (None, ["--labels-key", "cell_type", "--out", "."], "Choose another --out"),

@@ -379,13 +379,12 @@ def test_joined_slides_are_told_apart_though_no_coordinates_repeat(spatial, colu
     assert inputs.spatial.obs[inputs.sample].tolist() == spatial.obs[column].tolist()
 
 
-def test_one_slide_under_two_paths_gets_a_warning(spatial, capsys):
+def test_one_slide_under_two_paths_is_refused(spatial):
     write_xenium(spatial, Path("run/outs"), "cells.parquet")
     write_xenium(spatial[::-1].copy(), Path("other"), "cells.parquet")
-    load("run", "other")
-    assert "twice" not in capsys.readouterr().out
-    load("run", "run/outs")
-    assert "run and run/outs have the same counts" in capsys.readouterr().out
+    assert len(load("run", "other").slides) == len(load("run", "run/outs", is_resumed=True).slides) == 2
+    with pytest.raises(ValueError, match="run and run/outs have the same counts"):
+        load("run", "run/outs")
 
 
 def test_slides_in_one_file_are_told_apart(spatial):
@@ -397,15 +396,17 @@ def test_slides_in_one_file_are_told_apart(spatial):
     assert [list(slide.library["scalefactors"]) for slide in inputs.slides.values()] == [["a"], ["b"]]
 
 
-def test_slides_that_lie_on_top_of_each_other_are_not_mapped_as_one(spatial, capsys):
+def test_slides_that_lie_on_top_of_each_other_are_not_mapped_as_one(spatial):
     anndata.concat([spatial, spatial], label="section", index_unique="-").write_h5ad("both.h5ad")
     with pytest.raises(ValueError, match=r"--sample-key. These would do: section"):
         load("both.h5ad")
     assert len(load("both.h5ad", sample_key="section").slides) == 2
-    assert "on top of each other" not in capsys.readouterr().out
-    anndata.concat([spatial, spatial], index_unique="-").write_h5ad("both.h5ad")
-    load("both.h5ad")
-    assert "No column tells them apart" in capsys.readouterr().out
+    both = anndata.concat([spatial, spatial], index_unique="-")
+    both.obs["one"] = "slide"
+    both.write_h5ad("both.h5ad")
+    with pytest.raises(ValueError, match="No column tells them apart"):
+        load("both.h5ad")
+    assert len(load("both.h5ad", sample_key="one").slides) == len(load("both.h5ad", is_resumed=True).slides) == 1
 
 
 def test_a_depth_that_does_not_suit_the_default_prior_is_refused(spatial):
@@ -452,3 +453,11 @@ def test_row_numbers_are_no_names():
     numbered = pd.DataFrame(index=list(map(str, range(30))))
     with pytest.raises(ValueError, match=r"only row numbers.*share 0 genes"):
         genes.pair(numbered, numbered, "a", "b")
+
+
+def test_the_symbols_of_two_species_are_not_paired():
+    human = pd.DataFrame({"gene_ids": IDS}, np.char.upper(SYMBOLS))
+    mouse = pd.DataFrame({"gene_ids": np.char.replace(IDS, "ENSG", "ENSMUSG")}, SYMBOLS)
+    with pytest.raises(ValueError, match=r"a \(ENSMUSG...\) and b \(ENSG...\) are of different species"):
+        genes.pair(mouse, human, "a", "b")
+    assert len(genes.pair(mouse.set_axis(human.index), human, "a", "b").in_slide) == 30

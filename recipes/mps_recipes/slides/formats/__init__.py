@@ -13,7 +13,7 @@ from anndata import AnnData
 from . import scverse, tenx
 from .request import Request
 
-__all__ = ["Request", "read", "require_a_use"]
+__all__ = ["Request", "has_other_matrices", "read", "require_a_use"]
 
 
 def read(path: Path, request: Request) -> AnnData:
@@ -32,6 +32,11 @@ def read(path: Path, request: Request) -> AnnData:
         raise
     except Exception as error:  # A damaged file can fail in any of the libraries, with an error of any kind.
         raise ValueError(f"{request.option}: cannot read {path}. {error}") from error
+
+
+def has_other_matrices(path: Path, request: Request) -> bool:
+    """Return whether an input has layers, graphs or the like, or raise ``MemoryError`` if they cannot fit in memory."""
+    return scverse.is_store(path) and scverse.has_other_matrices(path, request)
 
 
 def require_a_use(request: Request, paths: Sequence[Path]) -> None:
