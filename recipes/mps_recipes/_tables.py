@@ -259,7 +259,7 @@ def read_table(path: Path, *, has_header: bool = False) -> Table:
 
 def _without_remarks(rows: pd.DataFrame) -> pd.DataFrame:
     """Leave out empty rows, comments, and the notes of one cell below the table."""
-    cells = sum(column.notna().to_numpy(int) for _, column in rows.items())
+    cells = rows.notna().to_numpy().sum(1)
     is_kept = cells > 0
     if not pd.api.types.is_numeric_dtype(rows[0]):
         is_kept &= ~rows[0].astype(str).str.match(_COMMENT.pattern).to_numpy(bool)

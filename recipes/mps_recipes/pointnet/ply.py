@@ -66,7 +66,8 @@ def _read_row(body: bytes, offset: int, element: _Element, order: str) -> tuple[
 def _read_element(body: bytes, offset: int, element: _Element, order: str) -> tuple[_Columns, int]:
     """Return an element's values, and where the next element starts."""
     # Most files have lists of one length, so that all rows can be read at once in the layout of the first.
-    fields, lengths = [], {}
+    fields: list[tuple[str, str, tuple[int, ...]]] = []
+    lengths = {}
     for (name, kind, length_kind), values in zip(
         element.properties, _read_row(body, offset, element, order)[0], strict=True
     ):
