@@ -163,6 +163,10 @@ def _count_numbers(cells: list[str]) -> int:
     return sum(bool(NUMBER.fullmatch(cell) or re.fullmatch(_GROUPED_DIGITS, cell)) for cell in cells)
 
 
+def _counts_from(start: int, cells: list[str]) -> bool:
+    return cells == [str(start + number) for number in range(len(cells))]
+
+
 def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: bool) -> int:
     """Return how many of the top rows are titles, comments, empty or a header."""
     with_numbers = [cells for cells, is_comment in rows if not is_comment and _count_numbers(cells)]
@@ -174,20 +178,23 @@ def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: b
         return len(cells) > 1 and _count_numbers(cells) >= needed
 
     start = next(number for number, (cells, is_comment) in enumerate(rows) if not is_comment and is_data(cells))
-    # pandas heads columns that have no names with their numbers, as in "0,1,2" or ",0,1,2". Clusters have such names.
+    # pandas heads columns that have no names with their numbers, as in "0,1,2" or ",0,1,2".
     first, *rest = rows[start][0]
-    names = rest if first == "" else [first, *rest] if any("." in cell for cell in typical) else []
-    if separator == "," and len(names) > 1 and names == list(map(str, range(len(names)))):
-        return start + 1
     if not has_header:
-        return start
-    # The names may be any numbers, so the header is the first row that is about as full as a typical one.
+        names = rest if first == "" else [first, *rest] if any("." in cell for cell in typical) else []
+        return start + (separator == "," and len(names) > 1 and _counts_from(0, names))
+    # Clusters have such names too.
+    is_numbered = first == "" or _counts_from(0, rest) or _counts_from(1, rest)
+    # Otherwise the header is the first row that is about as full as a typical one, and if possible no comment.
     fewest = max(sum(map(bool, typical)) - 1, 2)
     full = [
         (is_comment, number)
         for number, (cells, is_comment) in enumerate(rows[:start])
-        if sum(map(bool, cells)) + (cells[:1] == [""] and len(typical) == 2) >= fewest
+        if sum(map(bool, cells)) >= fewest and not (is_comment and is_numbered)
     ]
+    # A table with one column of numbers may have only one name.
+    if len(typical) == 2 and start and any(rows[start - 1][0]) and not (is_numbered and rows[start - 1][1]):
+        full.append((rows[start - 1][1], start - 1))
     return 1 + min(full, default=(False, start))[1]
 
 
@@ -251,7 +258,7 @@ def read_table(path: Path, *, has_header: bool = False) -> Table:
         raise ValueError("it has no row of numbers below its header")
     # R gives its first column, which names the rows, no heading.
     last = table.filled[-1]
-    for cells in (cells for cells in above if len(cells) == last > 1 and table.rows[last].notna().all()):
+    for cells in (cells for cells in above if len(cells) == last > 1 - has_header and table.rows[last].notna().all()):
         if has_header or table.is_text(0) or table.counts_rows(0):
             cells.insert(0, "")
     return table

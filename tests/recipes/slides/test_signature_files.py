@@ -35,6 +35,11 @@ def test_as_spreadsheets_and_r_save_it(tmp_path_factory, marks, encoding, ending
     pd.testing.assert_frame_equal(signature_files.read(path), TABLE)
 
 
+def test_one_cell_type_as_r_saves_it(tmp_path):
+    TABLE[["B cell"]].to_csv(tmp_path / "a.csv", index_label=False)
+    pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv"), TABLE[["B cell"]])
+
+
 def test_the_genes_may_be_in_another_column(tmp_path):
     TABLE.assign(gene=TABLE.index).to_csv(tmp_path / "a.csv", index=False)
     TABLE.reset_index().to_csv(tmp_path / "numbered.csv")
@@ -58,7 +63,7 @@ def test_the_user_can_list_the_columns(tmp_path, columns):
 
 
 @pytest.mark.parametrize("title", ["", "Signatures of 2 donors\n\n", "# by me, today, here\n"])
-@pytest.mark.parametrize("cell_types", [["0", "1"], ["B", "007"], ["B"]])
+@pytest.mark.parametrize("cell_types", [["0", "1"], ["1", "2"], ["B", "007"], ["B"]])
 @pytest.mark.parametrize("names", [TABLE.index, ["916", "3", "100287102"]])
 def test_names_may_be_numbers(tmp_path, title, cell_types, names):
     table = pd.DataFrame(VALUES[:, : len(cell_types)], pd.Index(names, object), pd.Index(cell_types, object))
