@@ -23,6 +23,8 @@ from . import files, tables
 from .classification import sample
 from .networks import Classifier, Segmenter
 
+__all__ = ["Predictor"]
+
 PREDICTIONS = "predictions.csv"
 _POINTS_IN_A_BATCH = 32_768
 # A shape's scores are the mean over this many samples of its points, since those of one sample vary widely.
