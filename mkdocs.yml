@@ -30,7 +30,7 @@ plugins:
       handlers:
         python:
           # The source is read and not imported, so the build needs no framework.
-          paths: [shared_ops, adapters, simulator]
+          paths: [shared_ops, adapters, recipes, simulator]
           options:
             allow_inspection: false
             docstring_style: google

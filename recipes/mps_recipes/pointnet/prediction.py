@@ -180,7 +180,8 @@ def main(run: Run, model: Path, data: Path, points: int | None, columns: Sequenc
         if not paths:
             raise ValueError(f"--data: {data} holds no shapes ({', '.join(files.MESHES + files.TABLES)}).")
         shapes = files.read_all(paths, predictor._read, run)
-    with run.step("Predict"):
+    # Patching takes longer than a small shape does, so it is done once for all.
+    with run.step("Predict"), mps_ports.patch("pyg"):
         names = [path.relative_to(data).as_posix() if data.is_dir() else path.name for path in paths]
         # The bytes of a file's name that are not UTF-8 become escapes.
         names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
