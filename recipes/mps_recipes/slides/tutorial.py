@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import scvi
 
-from mps_ports.scvi import Cell2locationMPS, counts_digest, row_totals, unused_name
+from mps_ports.scvi import Cell2locationMPS, counts_digest, row_totals
 
 # isort: split
 from cell2location.utils.filtering import filter_genes
@@ -17,7 +17,7 @@ from .._checkpoints import Checkpoints, require_same
 from .._digest import CONTENT, digest
 from .._old_checkpoints import min_counts_to_resume
 from .._run import Run
-from . import genes, locations, results, signature_files, tissue, training
+from . import genes, locations, results, signature_files, spatial_file, tissue, training
 from .data import EXPECTED_CELLS, Inputs, Reference
 from .report import SUMMARY_NAMES, Report, shares
 from .subsets import subset
@@ -123,15 +123,6 @@ def _abundance(model: Cell2locationMPS, summary: str) -> pd.DataFrame:
     return pd.DataFrame(values, model.adata.obs_names, list(model.factor_names_))
 
 
-def write_slides(run: Run, model: Cell2locationMPS) -> None:
-    """Write the slides with their posterior. The 5% quantile in ``obs`` is the abundance that the model is sure of."""
-    spatial, confident = model.adata, _abundance(model, "q05")
-    taken = [*spatial.obs, *confident]
-    clashes = {name: unused_name(f"{name}_abundance", taken) for name in confident if name in spatial.obs}
-    spatial.obs = pd.concat([spatial.obs, confident.rename(columns=clashes)], axis=1)
-    results.write_h5ad(run, "spatial.h5ad", spatial)
-
-
 def plot_slides(run: Run, report: Report, model: Cell2locationMPS, abundance: pd.DataFrame) -> None:
     """Draw each slide's maps of the abundances and of the quality measures."""
     spatial = model.adata
@@ -216,7 +207,7 @@ def main(
         report = Report(run, model.adata, inputs.sample, inputs.slides, wanted.summary)
         report.table("abundance", abundance)
         report.table("proportions", shares(abundance))
-        write_slides(run, model)
+        spatial_file.write(run, model.adata, _abundance(model, "q05"), inputs.sources)
     with run.step("Plot"):
         plot_slides(run, report, model, abundance)
     if wanted.regions:

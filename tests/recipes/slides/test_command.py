@@ -284,13 +284,20 @@ def test_the_command_refuses_to_guess_among_counts_under_either_name(recipe, nam
 
 def test_a_column_of_nuclei_is_each_locations_prior(recipe):
     spatial, reference = tissue.generate()
-    spatial.obs["nuclei"] = np.arange(spatial.n_obs) % 40
+    spatial.obs["nuclei"], spatial.layers["logs"] = np.arange(spatial.n_obs) % 40, spatial.X.log1p()
     spatial.write_h5ad("spatial.h5ad")
     reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().T.to_csv("means.csv")
     files = ("--spatial", "spatial.h5ad", "--signatures", "means.csv", "--out", "out", "--device", "cpu")
     assert recipe("cell2location", *files, "--nuclei-key", "nuclei", "--no-fast", "--epochs", 1) is None
     cells = anndata.read_h5ad("out/spatial.h5ad").uns["mod"]["post_sample_means"]["n_s_cells_per_location"].ravel()
     np.testing.assert_allclose(cells, np.maximum(spatial.obs["nuclei"], 0.1), rtol=0.03)
+
+    # The result can be mapped again. It keeps the slide's layer, and gets the new abundances.
+    files = ("--spatial", "out/spatial.h5ad", "--signatures", "means.csv", "--out", "again", "--device", "cpu")
+    assert recipe("cell2location", *files, "--cells-per-location", 2, "--no-fast", "--epochs", 1) is None
+    again = anndata.read_h5ad("again/spatial.h5ad")
+    np.testing.assert_allclose(again.obs["T_cell"], pd.read_csv("again/abundance.csv")["T_cell"], rtol=1e-4)
+    assert (again.layers["logs"] != spatial.layers["logs"]).nnz == 0
 
 
 @pytest.mark.parametrize("fast", [False, True])
