@@ -8,6 +8,7 @@ from .pointnet.command import pointnet_classification, pointnet_predict, pointne
 from .slides.command import cell2location
 from .yolox_demo.command import yolox_demo
 from .yolox_eval.command import yolox_eval
+from .yolox_export.command import yolox_export
 from .yolox_train.command import yolox_train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -21,6 +22,7 @@ app.command()(pointnet_predict)
 app.command()(yolox_demo)
 app.command()(yolox_train)
 app.command()(yolox_eval)
+app.command()(yolox_export)
 
 
 @app.callback()

@@ -17,6 +17,8 @@ from careamics.lightning.modules.n2v_utils import N2VManipulate
 from skimage.metrics import peak_signal_noise_ratio
 
 import mps_sim
+import released
+from helpers import Touches
 from mps_recipes.flywing import brightness, data, progress, tiff, tutorial
 from stacks import image
 
@@ -46,7 +48,7 @@ def write(path, voxels, axes=None, **options):
 def test_quick_denoises_and_prints_only_its_own_steps(recipe, mps, capfd, caplog):
     assert recipe("flywing", "--quick", "--epochs", 3) is None
     printed = capfd.readouterr()
-    first_words = [line.split()[0] for line in printed.out.splitlines() if line and not line.startswith("Warning")]
+    first_words = [line.split()[0] for line in printed.out.splitlines() if line and not line.startswith("The result")]
     assert first_words == ["==", "==", "Patches", "==", "PSNR:", "Done"]
     assert (printed.err, caplog.messages) == ("", [])
     folder = Path("results/flywing-quick")
@@ -74,12 +76,13 @@ def test_a_terminal_gets_one_bar_for_training_and_one_for_denoising(recipe, one_
 
 
 @pytest.mark.parametrize("contrast", [0, 0.7, 1, 1.5])
-def test_a_result_of_the_wrong_contrast_gets_a_warning(capsys, contrast):
+def test_a_result_of_the_wrong_contrast_is_at_fault(contrast):
     truth = image(1, 2, 20, 40, 40)
     noisy = truth + np.random.default_rng(1).normal(0, 30, truth.shape)
     denoised = truth * np.reshape([1, contrast], (2, 1, 1, 1))
-    assert brightness.check(noisy, denoised, [0, 1]) == pytest.approx([1, contrast], abs=0.03)
-    assert ("contrast in channel 2" in capsys.readouterr().out) == (contrast != 1)
+    contrasts = brightness.contrasts(noisy, denoised, [0, 1])
+    assert contrasts == pytest.approx([1, contrast], abs=0.03)
+    assert ("contrast in channel 2" in str(brightness.fault(contrasts, [0, 1]))) == (contrast != 1)
 
 
 def test_a_real_stack_gains_4_db_and_lands_within_stocks_spread(recipe, real_data, tmp_path):
@@ -213,8 +216,8 @@ def test_a_thumbnail_is_passed_over_and_a_second_stack_is_refused(tmp_path, kind
 
     stack = read(voxels := image(5, 32, 32))
     np.testing.assert_array_equal(stack.voxels[0, 0], voxels)
-    assert stack.resolution["resolution"] == ((4, 1), (4, 1))
-    assert kind == "bare" or float(stack.metadata["PhysicalSizeZ"]) == 0.5
+    assert stack.form.tags["resolution"] == ((4, 1), (4, 1))
+    assert kind == "bare" or "0.5" in str(stack.form.ome_xml or stack.form.metadata["PhysicalSizeZ"])
     with pytest.raises(ValueError, match="holds 2 images"):
         read(voxels, image(6, 30, 31))
 
@@ -234,10 +237,167 @@ def test_planes_that_were_appended_one_by_one_are_a_stack(tmp_path):
     np.testing.assert_array_equal(tiff.read(tmp_path / "in.tif", "in.tif", None).voxels[0, 0], voxels)
 
 
-@pytest.mark.parametrize(("count", "doubted"), [(2, False), (9, True)])
-def test_slices_that_are_labelled_as_channels_get_a_hint(tmp_path, capsys, count, doubted):
-    tiff.read(write(tmp_path / "in.tif", image(count, 6, 7), imagej=True), "in.tif", None)
-    assert ("give --axes ZYX" in capsys.readouterr().out) == doubted
+def test_planes_that_may_be_slices_or_channels_need_axes(tmp_path):
+    def read(count, axes=None, **options):
+        return tiff.read(write(tmp_path / "in.tif", image(count, 6, 7), **options), "in.tif", axes).axes
+
+    named = {"axes": "CYX", "Channel": {"Name": list("abcdefghi")}}
+    assert [read(2, imagej=True), read(9, "CYX", imagej=True), read(9, ome=True, metadata=named)] == ["CYX"] * 3
+    with pytest.raises(ValueError, match="Give --axes ZYX if they are slices"):
+        read(9, imagej=True)
+    with pytest.raises(ValueError, match="Name them with --axes"):
+        read(2)
+    assert read(9) == "ZYX"
+    assert copy_through_the_recipe(tmp_path / "in.tif")[1].description == '{"shape": [9, 6, 7], "axes": "QYX"}'
+
+
+def test_imagejs_labels_colours_and_orientation_are_kept(tmp_path):
+    table = np.arange(3 * 256).reshape(3, 256).astype("uint8")
+    kept = {"Labels": ["é", "β", "c", "d"], "Info": "Größe = 1\n", "Ranges": (0.0, 9.0, 1.0, 8.0), "xorigin": 3}
+    tags = [(274, "H", 1, 6, False), (315, "s", 0, "Zoë".encode(), True)]
+    metadata = kept | {"LUTs": [table, table[::-1]]}
+    write(
+        tmp_path / "in.tif", image(2, 2, 6, 7).astype("uint16"), "ZCYX", imagej=True, metadata=metadata, extratags=tags
+    )
+    copy_through_the_recipe(tmp_path / "in.tif")
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        assert kept.items() <= file.imagej_metadata.items()
+        np.testing.assert_array_equal(file.imagej_metadata["LUTs"], metadata["LUTs"])
+        assert [file.pages.first.tags.valueof(name) for name in ("Orientation", "Artist")] == [6, "Zoë"]
+
+
+@pytest.mark.parametrize("axes", [None, "CZYX"])
+def test_omes_description_is_kept_as_far_as_it_still_holds(tmp_path, axes):
+    channels = {"Name": ["DAPI", "β-tubulin"], "EmissionWavelength": [461, 509]}
+    metadata = {"Name": "wing", "Description": "a < b", "Channel": channels, "Plane": {"DeltaT": list(range(10))}}
+    write(
+        path := tmp_path / "in.tif", (voxels := image(5, 2, 6, 7)).astype("uint16"), "ZCYX", ome=True, metadata=metadata
+    )
+    tiff.write(
+        tmp_path / "out.tif",
+        tiff.read(path, "in.tif", axes)._replace(voxels=tiff._rearranged(voxels, axes or "ZCYX", tiff.AXES)),
+    )
+    before, after = (
+        tifffile.xml2dict(tifffile.tiffcomment(each))["OME"]["Image"] for each in (path, tmp_path / "out.tif")
+    )
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), voxels)
+    if axes is None:
+        assert after == before | {"Pixels": before["Pixels"] | {"Type": "float"}}
+    else:
+        assert (after["Name"], len(after["Pixels"]["Channel"]), "Plane" in after["Pixels"]) == ("wing", 5, False)
+
+
+def test_a_table_of_colours_is_kept_and_a_palette_is_refused(tmp_path):
+    voxels, ramp = image(6, 7).astype("uint8"), np.arange(256, dtype="uint16") * np.array([[0], [257], [0]], "uint16")
+    shuffled = np.random.default_rng(0).permuted(ramp, axis=1)
+    tifffile.imwrite(path := tmp_path / "in.tif", voxels, imagej=True, colormap=shuffled)
+    assert copy_through_the_recipe(path)[1].description.startswith("ImageJ")
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        np.testing.assert_array_equal(file.pages.first.colormap, shuffled)
+    tifffile.imwrite(path, voxels, colormap=ramp)
+    np.testing.assert_array_equal(copy_through_the_recipe(path)[0], voxels)
+    tifffile.imwrite(path, voxels, colormap=shuffled)
+    with pytest.raises(ValueError, match="places in a palette"):
+        copy_through_the_recipe(path)
+    tifffile.imwrite(path, image(6, 7, 4).astype("uint8"), photometric="separated")
+    with pytest.raises(ValueError, match="stored as SEPARATED"):
+        copy_through_the_recipe(path)
+
+
+def write_ome_set(folder, images):
+    """Write each plane of each ZYX image to a file of its own, as ``IMAGE_Z.ome.tif``, and all descriptions to each."""
+    described = ""
+    for number, voxels in enumerate(images):
+        sizes = 'SizeZ="{}" SizeY="{}" SizeX="{}" SizeC="1" SizeT="1"'.format(*voxels.shape)
+        planes = "".join(
+            f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1">'
+            f'<UUID FileName="{number}_{z}.ome.tif">{number}_{z}</UUID></TiffData>'
+            for z in range(len(voxels))
+        )
+        described += (
+            f'<Image Name="{number}"><Pixels DimensionOrder="XYZCT" Type="float" {sizes}>{planes}</Pixels></Image>'
+        )
+    for number, voxels in enumerate(images):
+        for z, plane in enumerate(voxels):
+            xml = f'<?xml version="1.0"?><OME UUID="{number}_{z}">{described}</OME>'
+            tifffile.imwrite(folder / f"{number}_{z}.ome.tif", plane, description=xml, metadata=None)
+
+
+def test_one_file_of_an_ome_set_gives_its_whole_image_or_a_refusal(tmp_path):
+    write_ome_set(tmp_path, images := [image(3, 6, 7, seed=seed) for seed in range(2)])
+    for number, voxels in enumerate(images):
+        found, page, _ = copy_through_the_recipe(tmp_path / f"{number}_1.ome.tif")
+        np.testing.assert_array_equal(found, voxels)
+        assert tifffile.xml2dict(page.description)["OME"]["Image"]["Name"] == number
+    (tmp_path / "1_2.ome.tif").unlink()
+    with pytest.raises(ValueError, match="1 of its 3 planes are missing"):
+        tiff.read(tmp_path / "1_0.ome.tif", "in.tif", None)
+    pointer = '<?xml version="1.0"?><OME><BinaryOnly MetadataFile="set.companion.ome" UUID="1"/></OME>'
+    tifffile.imwrite(tmp_path / "part.ome.tif", images[0][0], description=pointer, metadata=None)
+    with pytest.raises(ValueError, match=r"one file of a set that set\.companion\.ome describes"):
+        tiff.read(tmp_path / "part.ome.tif", "in.tif", None)
+
+
+@released.EACH_VERSION
+def test_a_released_model_denoises_as_it_does_in_stock(recipe, version, mps):
+    released.skip_before("careamics", "0.3.5")
+    released.unpack(version, "flywing")
+    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+    # The stored weights are too coarse to keep the contrast.
+    assert "not to be trusted: in.tif" in recipe("flywing", "--model=out/model.ckpt", "--stack=in.tif", "--axes=ZYX")
+    voxels, stock = tifffile.imread("in.tif"), CAREamist(checkpoint_path="out/model.ckpt", work_dir="stock")
+    (expected,), _ = stock.predict(voxels, axes="ZYX")
+    found = tifffile.imread("results/flywing-model/denoised/in.tif")
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+    assert json.loads(Path("results/flywing-model/metrics.json").read_text())["device"] == mps.type
+    assert before == {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+
+def test_a_model_denoises_a_folder_and_names_what_does_not_suit_it(recipe, one_step, monkeypatch):
+    monkeypatch.setattr(brightness, "_CONTRAST_TOLERANCE", np.inf)
+    voxels, common = image(2, 64, 64), ("flywing", "--out=out", "--device=cpu")
+    Path("in/deep").mkdir(parents=True)
+    assert recipe(*common, "--quick", "--channel=2", "--stack", write("in/deep/a.tif", voxels, "CYX", **IMAGEJ)) is None
+    assert "is a folder" in recipe(*common, "--stack=in")
+    command = (*common, "--model=out/model.ckpt", "--stack=in")
+    write_ome_set(Path("in"), [image(3, 20, 21)])
+    Path("in/._a.tif").write_text("not an image")
+    assert recipe(*command) is None
+    assert sorted(path.name for path in Path("out/denoised").rglob("*.tif")) == ["0_0.ome.tif", "a.tif"]
+    assert Path("out/denoised/deep/a.tif").read_bytes() == Path("out/denoised.tif").read_bytes()
+    assert tifffile.imread("out/denoised/0_0.ome.tif").shape == (3, 20, 21)
+    assert "loss" in json.loads(Path("out/metrics-of-flywing.json").read_text())
+    write("in/bright.tif", 257 * voxels[0])
+    write("in/three.tif", image(3, 8, 8), "CYX")
+    Path("in/text.tif").write_text("not an image")
+    assert "bright.tif, text.tif, three.tif" in recipe(*command)
+    errors = {
+        name: entry.get("error") for name, entry in json.loads(Path("out/metrics.json").read_text())["stacks"].items()
+    }
+    assert "the model learnt from" in errors["bright.tif"]
+    assert "the model takes 1" in errors["three.tif"]
+    assert Path("out/denoised/deep/a.tif").exists()
+    assert Path("out/earlier-runs/1/denoised/deep/a.tif").exists()
+    assert "--epochs is for training" in recipe(*command, "--epochs=2")
+
+
+def test_a_model_runs_no_code_and_brings_no_settings_of_its_trainer(recipe):
+    released.skip_before("careamics", "0.3.5")
+    released.unpack(2, "flywing")
+    command, checkpoint = (
+        ("flywing", "--model=other.ckpt", "--stack=in.tif", "--axes=ZYX"),
+        torch.load("out/model.ckpt"),
+    )
+    for content in (checkpoint | {"extra": Touches(Path("touched"))}, {"state_dict": {}}):
+        torch.save(content, "other.ckpt")
+        assert "is not a model that flywing trained" in recipe(*command)
+    assert not Path("touched").exists()
+    # Lightning's own loader imports and calls the function that this entry names.
+    checkpoint["hyper_parameters"]["_instantiator"] = "a_module_that_does_not_exist.run"
+    checkpoint["careamics_info"]["training_config"]["trainer_params"]["accelerator"] = "tpu"
+    torch.save(checkpoint, "other.ckpt")
+    recipe(*command, "--device=cpu")
+    assert Path("results/flywing-model/denoised/in.tif").exists()
 
 
 @pytest.mark.parametrize("patch", [(4, 24, 24), (4, 8, 8), (16, 16), (24, 24)])
@@ -248,16 +408,13 @@ def test_each_small_patch_has_a_masked_voxel_or_its_loss_would_be_nan(patch):
     assert mask.flatten(1).any(1).all()
 
 
-def test_slices_return_to_their_place_after_2d_denoising(tmp_path):
+def test_slices_return_to_their_place_after_2d_denoising():
     class Unchanged:
         def predict(self, samples, checkpoint):
             return [samples], []
 
     stack = tiff.Stack(image(2, 3, 4, 5, 6), tiff.AXES)
-    run = tutorial.Run("flywing", quick=True, device="cpu", out=tmp_path, seed=0)
-    np.testing.assert_array_equal(
-        tutorial.denoise(run, Unchanged(), stack, [0, 1, 2], tutorial.Settings((4, 4))), stack.voxels
-    )
+    np.testing.assert_array_equal(tutorial.denoise(Unchanged(), stack, [0, 1, 2], 2), stack.voxels)
 
 
 def test_the_tutorials_download_on_torch_2_7(recipe, served, simulate, monkeypatch):
@@ -270,7 +427,8 @@ def test_the_tutorials_download_on_torch_2_7(recipe, served, simulate, monkeypat
         archive.writestr("__MACOSX/._flywing.tif", "")
     monkeypatch.setattr(data, "SHA256", hashlib.sha256((folder / "flywing-data.zip").read_bytes()).hexdigest())
     with mps_sim.count() as counts:
-        assert recipe("flywing", "--epochs", 1) is None
+        # One epoch is too few, and a full run says so with its exit.
+        assert "of the input's contrast" in recipe("flywing", "--epochs", 1)
     assert counts["kernel"]["max_pool3d_backward"]
     assert tifffile.imread("results/flywing/denoised.tif").shape == (5, 50, 50)
 
@@ -318,7 +476,7 @@ def test_a_stack_that_is_cut_anywhere_is_refused_or_whole(kind, compression):
     read = {}
     for length in lengths:
         with contextlib.suppress(ValueError):
-            read[length] = tiff.read(io.BytesIO(content[:length]), "in.tif", None).voxels
+            read[length] = tiff.read(io.BytesIO(content[:length]), "in.tif", "ZYX").voxels
     assert len(content) in read
     for found in read.values():
         np.testing.assert_array_equal(found.squeeze(), voxels)

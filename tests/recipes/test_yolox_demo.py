@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_quick_finds_the_shapes(quick, demo, mps, tmp_path):
     assert hits >= 0.9 * n_shapes
     assert hits >= 0.9 * n_detections
     assert read(quick / "metrics.json")["device"] == mps.type
-    drawn, plain = (Image.open(quick / name) for name in ("annotated/0001.png.png", "shapes/demo/0001.png"))
+    drawn, plain = (Image.open(quick / name) for name in ("annotated/0001.png", "shapes/demo/0001.png"))
     assert drawn.size == (4 * plain.width, 4 * plain.height)
     assert 0.5 < np.equal(drawn, plain.resize(drawn.size, Image.Resampling.NEAREST)).mean() < 1
 
@@ -96,10 +97,10 @@ def test_a_folder_with_a_bad_file(demo, quick, tmp_path, capsys):
     assert "not an image" in bad["error"]
     assert "bad.jpg" in capsys.readouterr().err
     assert read("out/metrics.json")["skipped"] == ["bad.jpg"]
-    assert sorted(path.name for path in Path("out/annotated").iterdir()) == ["a.jpg.jpg", "a.png.png"]
+    assert sorted(path.name for path in Path("out/annotated").iterdir()) == ["a.jpg", "a.png"]
 
 
-def test_a_video(demo, quick):
+def test_a_video(demo, quick, capsys):
     writer = cv2.VideoWriter("shapes.avi", cv2.VideoWriter.fourcc(*"FFV1"), 12, (64, 64))
     for path in sorted((quick / "shapes/demo").iterdir()):
         writer.write(cv2.imread(str(path)))
@@ -108,6 +109,9 @@ def test_a_video(demo, quick):
     records = read("out/detections.json")
     assert [record["frame"] for record in records] == list(range(12))
     assert list(map(names, records)) == list(map(names, read(quick / "detections.json")))
+    most = {name: max(names(record).count(name) for record in records) for name in read("out/metrics.json")["objects"]}
+    assert read("out/metrics.json")["most_at_once"] == most
+    assert f"Most in one frame: {max(most.values())} " in capsys.readouterr().out
     video = cv2.VideoCapture("out/annotated/shapes.avi.mp4")
     assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (12, 12)
     whole = Path("shapes.avi").read_bytes()
@@ -141,11 +145,27 @@ def test_a_folder_of_pages_photos_and_videos(demo, quick, capsys):
     assert "would replace its input" in demo("--path", "out/annotated/v.mp4")
 
 
+def test_large_photos_are_held_one_at_a_time(demo, quick, monkeypatch):
+    read_pages, images, held = tutorial.read_pages, [], []
+
+    def watched(path):
+        held.append(sum(image() is not None for image in images))
+        for page, image in read_pages(path):
+            images.append(weakref.ref(image))
+            yield page, image
+
+    monkeypatch.setattr(tutorial, "read_pages", watched)
+    monkeypatch.setattr(tutorial, "MANY_PIXELS", shapes.SIDE**2 - 1)
+    assert demo("--path", quick / "shapes/demo") is None
+    assert held == [0] * 12
+    assert list(map(names, read("out/detections.json"))) == list(map(names, read(quick / "detections.json")))
+
+
 def test_eval_gives_the_trainings_ap_and_each_classs(recipe, quick, mps, tmp_path):
     weights, split = quick / "best_ckpt.pth", shapes.write(tmp_path / "data", "val2017", 48, seed=0)
 
-    def evaluate():
-        assert recipe("yolox-eval", "--weights", weights, "--data", split.folder, "--device", mps) is None
+    def evaluate(*options):
+        assert recipe("yolox-eval", "--weights", weights, "--data", split.folder, "--device", mps, *options) is None
         return read("results/yolox-eval/metrics.json")
 
     metrics = evaluate()
@@ -155,6 +175,9 @@ def test_eval_gives_the_trainings_ap_and_each_classs(recipe, quick, mps, tmp_pat
     # Classes are paired by name, whatever their ids. One that the model lacks scores 0, and one with no box has no AP.
     content = read(split.annotation_file)
     content["categories"][0].update(name="=1+1")
+    split.annotation_file.write_text(json.dumps(content))
+    assert "where the weights have 'disc'" in recipe("yolox-eval", "--weights", weights, "--data", split.folder)
+    assert evaluate(*(f"--class-name={name}" for name in ("=1+1", "square", "triangle")))["ap"] == metrics["ap"]
     content["categories"].append({"id": 0, "name": "ring"})
     split.annotation_file.write_text(json.dumps(content))
     assert [row["ap"] for row in evaluate()["classes"]] == [None, 0, square, triangle]

@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("yolox.config")
 
+from PIL import Image
 from yolox.config import YoloxConfig
 from yolox.data import CocoDataset
 
@@ -180,3 +181,21 @@ def test_yolo_names_stay_text(yolo):
 def test_bad_yolo_labels_are_named(yolo, style, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         yolo(**style)
+
+
+def test_corners_in_place_of_sides_are_refused(split):
+    def to_corners(row):
+        if "bbox" in row:
+            left, top, width, height = row["bbox"]
+            row["bbox"] = [left, top, left + width, top + height]
+
+    edit(split, to_corners)
+    with pytest.raises(ValueError, match="seem to be left, top, right and bottom"):
+        Images(split, SIZE, "val")
+
+
+def test_a_labelled_image_of_several_pages_is_refused(split, clean):
+    with Image.open(clean.paths[0]) as image:
+        image.copy().save(clean.paths[0], save_all=True, append_images=[image.rotate(90)])
+    with pytest.raises(ValueError, match="2 pages, and its labels do not say which"):
+        Images(split, SIZE, "val")

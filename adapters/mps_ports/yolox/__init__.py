@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .._core.releases import warn_if_untested
 from ._compat import require_extra as require_extra
+from ._export import require_exporter as require_exporter
 from ._head import port
 from ._postprocess import postprocess
 
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from ._detector import Detector
     from ._detector import detect as detect
     from ._media.drawing import annotated as annotated
-    from ._media.images import count_pages as count_pages
-    from ._media.images import is_named_like_image as is_named_like_image
     from ._media.images import letterbox as letterbox
     from ._media.images import read_pages as read_pages
     from ._media.images import read_rgb as read_rgb
@@ -39,7 +38,7 @@ _LAZY_NAMES = {
     "_detections": ("Detection", "Detections"),
     "_detector": ("Detector", "detect"),
     "_media.drawing": ("annotated",),
-    "_media.images": ("count_pages", "is_named_like_image", "letterbox", "read_pages", "read_rgb"),
+    "_media.images": ("letterbox", "read_pages", "read_rgb"),
     "_media.sources": ("is_video",),
     "_media.video": ("Video", "is_named_like_video"),
     "_weights": ("build_model", "input_size", "load_weights", "named_config", "read_checkpoint"),

@@ -19,6 +19,7 @@ from .._core.device import default_device
 
 # Pickles of release 0.1.0 look for Detections in this module.
 from ._detections import Detections
+from ._export import export
 from ._head import is_head, port
 from ._media import sources
 from ._media.images import FilePath, ImageSource, letterbox
@@ -74,7 +75,8 @@ def detect(
     parameter = next(model.parameters())
     is_wanted = np.isin(range(len(class_names)), range(len(class_names)) if labels is None else labels)
     mask = None if labels is None else torch.from_numpy(is_wanted).to(parameter.dtype).to(parameter.device)
-    letterboxed = ((*letterbox(image, size), image.shape[:2]) for image in images)
+    # Unlike a loop's variable, map lets go of an image before it asks for the next.
+    letterboxed = map(lambda image: (*letterbox(image, size), image.shape[:2]), images)  # noqa: C417
     while batch := list(itertools.islice(letterboxed, batch_size)):
         canvases, scales, shapes = zip(*batch, strict=True)
         inputs = torch.from_numpy(np.stack(canvases)).to(parameter.device).to(parameter.dtype)
@@ -177,8 +179,8 @@ class Detector:
         Args:
             images: One image, or an iterable of them. An image is a path, a PIL image, an RGB array of uint8 or uint16
                 with the shape ``(height, width, channels)``, or an RGB tensor of those types or of floats from 0 to 1
-                with the shape ``(channels, height, width)``. A grey image needs no axis of channels. A file of several
-                pages gives its first page and a warning: ``stream`` gives them all.
+                with the shape ``(channels, height, width)``. A grey image needs no axis of channels. For a file of
+                several pages, use ``stream``.
             confidence: The lowest score to report.
             nms: The IoU above which the weaker of two boxes is dropped.
             class_agnostic: Whether boxes of different classes suppress each other.
@@ -221,7 +223,7 @@ class Detector:
         if sources.is_one_image(images):
             raise TypeError("batch takes several images. For one, call the detector itself, or put it in a list.")
         keep_pixels = isinstance(images, Sequence | np.ndarray | Tensor)
-        return list(self._detect((sources.first_frame(image, keep_pixels) for image in images), **options))
+        return list(self._detect((sources.one_frame(image, keep_pixels) for image in images), **options))
 
     def folder(self, path: FilePath, **options: Unpack[Options]) -> dict[Path, Detections]:
         """Find the objects in the images of a folder and its subfolders, or in those that match a glob.
@@ -236,7 +238,7 @@ class Detector:
         Raises:
             FileNotFoundError: If the folder does not exist, or nothing matches the pattern.
         """
-        return {found.path: found for found in self._detect(sources.first_frames(path), **options) if found.path}
+        return {found.path: found for found in self._detect(sources.frame_of_each_file(path), **options) if found.path}
 
     def stream(self, source: ImageSource | Iterable[ImageSource], **options: Unpack[Options]) -> Iterator[Detections]:
         """Yield the detections of each image, page or frame as they are found, with one batch in memory at a time.
@@ -252,9 +254,27 @@ class Detector:
 
         Raises:
             FileNotFoundError: During iteration, if a path does not exist.
-            ValueError: If an option is out of range or, during iteration, if an image cannot be read.
+            ValueError: If an option is out of range or, during iteration, if a file cannot be read to its end.
+                The results of its earlier pages or frames come first.
         """
         return self._detect(sources.all_frames(source), **options)
+
+    def export(self, path: FilePath) -> None:
+        """Write the network as an ONNX file or a Core ML package, for one image of the detector's ``size``.
+
+        Its input ``image`` is RGB from 0 to 255. For each anchor, its output ``boxes`` has the left, top, right and
+        bottom in the input's pixels, and ``scores`` has each class's score. NMS is left to the caller. The metadata
+        has ``class_names``, as a JSON list.
+
+        Args:
+            path: A name that ends in ``.onnx``, which needs the extra ``onnx``, or in ``.mlpackage``, which needs
+                ``coreml``. An earlier export of that name is replaced once the new one is complete.
+
+        Raises:
+            ModuleNotFoundError: If the extra is missing.
+            ValueError: If the name has another extension.
+        """
+        export(self.model, self.size, self.class_names, Path(path))
 
     def _labels_of(self, classes: int | str | Iterable[int | str]) -> list[int]:
         """Return the indices of classes that are given by name or by index."""
@@ -285,11 +305,17 @@ class Detector:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
         origins: collections.deque[sources.Origin] = collections.deque()
+        faults: list[Exception] = []
 
         def pixels() -> Iterator[np.ndarray]:
-            for rgb, origin in frames:
-                origins.append(origin)
-                yield rgb
+            try:
+                for rgb, origin in frames:
+                    origins.append(origin)
+                    yield rgb
+                    del rgb
+            except (OSError, ValueError) as error:
+                # The frames that were read before the fault are waiting for their batch, and must not be lost.
+                faults.append(error)
 
         all_found = detect(
             self.model,
@@ -302,4 +328,11 @@ class Detector:
             labels=None if classes is None else self._labels_of(classes),
             batch_size=batch_size,
         )
-        return (dataclasses.replace(found, **origins.popleft()) for found in all_found)
+
+        def results() -> Iterator[Detections]:
+            for found in all_found:
+                yield dataclasses.replace(found, **origins.popleft())
+            if faults:
+                raise faults[0]
+
+        return results()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ _RELEASE_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/
 # Every YOLOX model has these two tensors. Their lengths give its width and its number of classes.
 _STEM_WEIGHT = "backbone.backbone.stem.conv.conv.weight"
 _CLASS_WEIGHT = "head.cls_preds.0.weight"
+# DataParallel and torch.compile each put one of these before the names of a model's tensors.
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 # The first bytes of a file in the format of torch 1.5 and earlier.
 _OLD_FORMAT_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[:9]
 # Megvii's trainer stores its best AP as a NumPy scalar, which torch's safe loader has to be told about.
@@ -104,6 +107,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             raise ValueError(f"Cannot read {path} as .pth or safetensors weights: {reason}.") from error
     checkpoint: dict[str, Any] = content if isinstance(content, dict) and "model" in content else {"model": content}
     state = checkpoint["model"]
+    if isinstance(state, dict):
+        state = checkpoint["model"] = {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
     if not isinstance(state, dict) or not all(torch.is_tensor(state.get(key)) for key in (_STEM_WEIGHT, _CLASS_WEIGHT)):
         raise ValueError(f"{path} does not hold the weights of a YOLOX model.")
     return checkpoint

@@ -45,19 +45,24 @@ class FreezeBatchNorm(Callback):
         self._is_frozen = checkpoint.get("batch_norm_is_frozen", checkpoint["epoch"] >= 3)
 
 
+def sample(voxels: np.ndarray) -> np.ndarray:
+    """Return a random sample of the values, from the same places in all arrays of one shape."""
+    places = np.random.default_rng(0).integers(voxels.size, size=_SAMPLED_VOXELS)
+    return voxels[np.unravel_index(places, voxels.shape)].astype(float)
+
+
 def _contrast(noisy: np.ndarray, denoised: np.ndarray) -> float:
     """Return the result's contrast relative to the input's, from a sample of the voxels.
 
     Where a good denoiser gives some value, the input has that value on average. So the regression of the input on
     the result has a slope of 1, and this is the inverse of that slope.
     """
-    sample = np.unravel_index(np.random.default_rng(0).integers(noisy.size, size=_SAMPLED_VOXELS), noisy.shape)
-    (variance, covariance), _ = np.cov(denoised[sample], noisy[sample])
+    (variance, covariance), _ = np.cov(sample(denoised), sample(noisy))
     return round(float(variance / covariance), 2) if covariance > 0 else 0.0
 
 
-def check(noisy: np.ndarray, denoised: np.ndarray, channels: list[int]) -> list[float]:
-    """Print a warning for each channel whose contrast is far from the input's.
+def contrasts(noisy: np.ndarray, denoised: np.ndarray, channels: list[int]) -> list[float]:
+    """Measure how well the result keeps the input's intensities.
 
     Args:
         noisy: The input, of shape ``(T, C, Z, Y, X)``.
@@ -67,12 +72,13 @@ def check(noisy: np.ndarray, denoised: np.ndarray, channels: list[int]) -> list[
     Returns:
         The contrast of each of those relative to the input's, which should be near 1.
     """
-    contrasts = [_contrast(noisy[:, channel], denoised[:, channel]) for channel in channels]
-    for channel, contrast in zip(channels, contrasts, strict=True):
-        if abs(contrast - 1) > _CONTRAST_TOLERANCE:
-            where = f" in channel {channel + 1}" if noisy.shape[1] > 1 else ""
-            print(
-                f"Warning: the result has {contrast:.0%} of the input's contrast{where}, so do not measure "
-                "intensities in it. Train for more --epochs, with a larger --batch-size, or without --quick."
-            )
-    return contrasts
+    return [_contrast(noisy[:, channel], denoised[:, channel]) for channel in channels]
+
+
+def fault(contrasts: list[float], channels: list[int]) -> str | None:
+    """Return a sentence about the channel whose contrast is furthest from the input's, or None if all are near it."""
+    contrast, channel = max(zip(contrasts, channels, strict=True), key=lambda pair: abs(pair[0] - 1))
+    if abs(contrast - 1) <= _CONTRAST_TOLERANCE:
+        return None
+    where = f" in channel {channel + 1}" if channels != [0] else ""
+    return f"The result has {contrast:.0%} of the input's contrast{where}, so do not measure intensities in it."

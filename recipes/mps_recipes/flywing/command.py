@@ -29,7 +29,11 @@ def flywing(
     out: Out = None,
     seed: Seed = 0,
     stack: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="A TIFF file (ImageJ, OME or plain), or a zip with one.")
+        Path | None,
+        Option(exists=True, help="A TIFF file (ImageJ, OME or plain), a zip with one or, with --model, a folder."),
+    ] = None,
+    model: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="A model.ckpt to denoise with, in place of training.")
     ] = None,
     axes: Annotated[
         str | None, Option(help="The file's axes, from T, Z, C, Y and X, such as ZYX.", show_default="its metadata")
@@ -59,7 +63,23 @@ def flywing(
 
     from .._checkpoints import Checkpoints
     from .._run import Run
-    from . import data, tutorial
+    from . import applying, data, tutorial
+
+    if model is not None:
+        if stack is None:
+            raise ValueError("--model needs --stack: the file or the folder to denoise.")
+        for_training = {"--quick": quick, "--patch-size": patch_size, "--batch-size": batch_size, "--epochs": epochs}
+        for_training |= {"--n2v2": n2v2, "--resume": resume}
+        if given := [option for option, value in for_training.items() if value]:
+            raise ValueError(f"{given[0]} is for training, and a run with --model does not train.")
+        inputs, outputs = [stack, model], applying.OUTPUTS
+        with Run(
+            "flywing-model", quick=False, device=device, out=out, seed=seed, inputs=inputs, outputs=outputs
+        ) as run:
+            applying.main(run, model, stack, axes, channel or [])
+        return
+    if stack is not None and stack.is_dir():
+        raise ValueError(f"{stack} is a folder. Train on one of its stacks, and then give the folder with --model.")
 
     defaults = tutorial.QUICK if quick else tutorial.Settings()
     settings = with_given(

@@ -31,12 +31,17 @@ def generated() -> tuple[np.ndarray, np.ndarray]:
     return noisy.astype(np.float32), truth
 
 
+def is_named_like_tiff(path: PurePath) -> bool:
+    """Return whether a file has one of TIFF's extensions, and is not hidden."""
+    return path.suffix.lower() in (".tif", ".tiff", ".btf", ".tf8") and not path.name.startswith(".")
+
+
 def _from_zip(path: Path, axes: str | None) -> tiff.Stack:
     """Read the one TIFF file in a zip file, and name the other files in it."""
     try:
         with zipfile.ZipFile(path) as archive:
             files = [name for name in archive.namelist() if not any(map(is_system_file, PurePath(name).parts))]
-            names = [name for name in files if PurePath(name.lower()).match("[!.]*.tif*")]
+            names = [name for name in files if is_named_like_tiff(PurePath(name))]
             report_skipped([name for name in files if name not in names and not name.endswith("/")], "not a TIFF file")
             if len(names) != 1:
                 raise ValueError(f"{path} holds {len(names)} TIFF files, but --stack takes one.")
@@ -101,6 +106,6 @@ def choose_channels(stack: tiff.Stack, named: list[int]) -> list[int]:
     if not chosen:
         raise ValueError("The stack is constant, so there is nothing to denoise.")
     if copied := [str(channel + 1) for channel in range(count) if channel not in chosen]:
-        reason = "not given to --channel" if named else "blank, or opacity"
+        reason = "not chosen" if named else "blank, or opacity"
         print(f"Channels that are copied as they are ({reason}): {', '.join(copied)}")
     return chosen

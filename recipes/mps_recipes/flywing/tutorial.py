@@ -1,7 +1,10 @@
 """The steps of CAREamics' flywing tutorial, with its settings."""
 
+import contextlib
 import math
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +21,10 @@ from . import brightness, plots, tiff
 from .progress import Progress
 from .saving import SaveEachEpoch
 
+# Where a run with --model writes. If that is beside the model, further training outdates it.
+DENOISED_FOLDER = "denoised"
 # The first name must be the checkpoint's. In the folder "training", CAREamics numbers its runs and replaces nothing.
-OUTPUTS = ("model.ckpt", "denoised.tif", "denoised.ome.tif", "loss.png", "before_and_after.png")
+OUTPUTS = ("model.ckpt", "denoised.tif", "denoised.ome.tif", "loss.png", "before_and_after.png", DENOISED_FOLDER)
 # The smallest side at which every 2-D patch has a masked pixel.
 _MIN_PATCH_SIDE = 24
 # A stack must hold this many patches, so that one is left to validate on.
@@ -96,9 +101,9 @@ def _only(stack: tiff.Stack, channels: list[int]) -> tiff.Stack:
     return stack._replace(voxels=stack.voxels[:, slice(channels[0], channels[-1] + 1) if are_neighbours else channels])
 
 
-def as_samples(stack: tiff.Stack, settings: Settings) -> np.ndarray:
+def as_samples(stack: tiff.Stack, dimensions: int) -> np.ndarray:
     """Return the voxels as SCZYX or, for 2-D patches, as SCYX with a sample for each slice."""
-    if len(settings.patch_size) == 3:
+    if dimensions == 3:
         return stack.voxels
     return stack.voxels.swapaxes(1, 2).reshape(-1, stack.voxels.shape[1], *stack.voxels.shape[3:])
 
@@ -154,20 +159,30 @@ def configuration(stack: tiff.Stack, settings: Settings, seed: int, trainer: dic
     )
 
 
+def trainer_options(run: Run) -> dict[str, object]:
+    """Return the arguments for Lightning's ``Trainer`` on the run's device."""
+    devices = [run.device.index] if run.device.index else 1
+    return {"accelerator": run.device.type, "devices": devices, "enable_model_summary": False}
+
+
+@contextlib.contextmanager
+def without_advice() -> Iterator[None]:
+    """Hide CAREamics' warning about the tutorial's own batch size."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Batch normalization is used with batch size")
+        yield
+
+
 def train(
     run: Run, stack: tiff.Stack, channels: list[int], settings: Settings, progress: Progress, checkpoints: Checkpoints
 ) -> tuple[CAREamistMPS, dict[str, list[float | None]]]:
     """Train Noise2Void on some channels of the stack, and return it with each epoch's losses."""
-    stack = _only(stack, channels)
-    trainer: dict[str, object] = {
-        "accelerator": run.device.type,
-        "devices": [run.device.index] if run.device.index else 1,
-        "enable_model_summary": False,
-    }
-    config = configuration(stack, settings, run.seed, trainer)
+    channel_count, stack = stack.voxels.shape[1], _only(stack, channels)
+    config = configuration(stack, settings, run.seed, trainer_options(run))
     # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.
     fixed = {"--seed": run.seed, "--quick": run.quick, "--n2v2": settings.n2v2, "--patch-size": settings.patch_size}
     fixed |= {"--batch-size": settings.batch_size, "--channel": [channel + 1 for channel in channels]}
+    fixed |= {"number of channels": channel_count}
     planes = (stack.voxels[index] for index in np.ndindex(stack.voxels.shape[:3]))
     saver = SaveEachEpoch(checkpoints, fixed | {"shape of the stack": stack.voxels.shape, CONTENT: digest(planes)})
     callbacks = [progress, saver, brightness.FreezeBatchNorm()] if settings.freeze_batch_norm else [progress, saver]
@@ -180,28 +195,26 @@ def train(
         careamist.checkpoint_path = checkpoints.path
     print(f"Patches of {settings.patch_size}, {settings.batch_size} to a batch, for {settings.epochs} epochs")
     with progress.bar("Training", unit="step"):
-        careamist.train(train_data=as_samples(stack, settings))
+        careamist.train(train_data=as_samples(stack, len(settings.patch_size)))
     return careamist, saver.history
 
 
 def denoise(
-    run: Run, careamist: CAREamistMPS, stack: tiff.Stack, channels: list[int], settings: Settings
+    careamist: CAREamistMPS, stack: tiff.Stack, channels: list[int], dimensions: int, checkpoint: Path | None = None
 ) -> np.ndarray:
-    """Denoise some channels of the stack, save the result in the input's format, and return its TCZYX voxels.
+    """Denoise some channels with a network of 2 or 3 ``dimensions``, and return the whole stack's TCZYX voxels.
 
     Raises:
         FloatingPointError: If the result is not finite.
     """
-    (voxels,), _ = careamist.predict(as_samples(_only(stack, channels), settings), checkpoint=run.out / "model.ckpt")
+    (voxels,), _ = careamist.predict(as_samples(_only(stack, channels), dimensions), checkpoint=checkpoint)
     if not np.isfinite(voxels).all():
         raise FloatingPointError("The training diverged, so the result is not finite. Try another --seed.")
-    if len(settings.patch_size) == 2:
+    if dimensions == 2:
         voxels = voxels.reshape(len(stack.voxels), -1, *voxels.shape[1:]).swapaxes(1, 2)
     if len(channels) < stack.voxels.shape[1]:
         denoised, voxels = voxels, stack.voxels.astype(np.float32)
         voxels[:, channels] = denoised
-    with run.file(f"denoised{stack.suffix}") as path:
-        tiff.write(path, stack._replace(voxels=voxels))
     return voxels
 
 
@@ -226,28 +239,37 @@ def main(
         truth: Its TCZYX voxels without noise, if they are known.
         settings: The run's settings.
         checkpoints: Where to save the model, and perhaps to resume from.
+
+    Raises:
+        ValueError: If the result of a full run has the wrong contrast. All files are written first.
     """
     progress = Progress(run)
-    with warnings.catch_warnings():
-        # CAREamics warns about the tutorial's own batch size.
-        warnings.filterwarnings("ignore", ".*Batch normalization is used with batch size")
+    with without_advice():
         with run.step("Train"):
             careamist, history = train(run, stack, channels, settings, progress, checkpoints)
         with run.figures("loss"):
             plots.losses(history)
         with run.step("Denoise"), progress.bar("Denoising", unit="batch"):
-            denoised = denoise(run, careamist, stack, channels, settings)
+            denoised = denoise(careamist, stack, channels, len(settings.patch_size), checkpoints.path)
+            with run.file(f"denoised{stack.suffix}") as path:
+                tiff.write(path, stack._replace(voxels=denoised))
     with run.figures("before_and_after"):
         plots.before_and_after(stack.voxels[0], denoised[0], channels)
+    contrasts = brightness.contrasts(stack.voxels, denoised, channels)
     metrics: dict[str, object] = {
         "axes": stack.axes,
         "shape": dict(zip(tiff.AXES, denoised.shape, strict=True)),
         "denoised_channels": [channel + 1 for channel in channels],
         "loss": history,
-        "contrast": brightness.check(stack.voxels, denoised, channels),
+        "contrast": contrasts,
     }
     if truth is not None:
         before, after = _psnr_db(truth, stack.voxels), _psnr_db(truth, denoised)
         metrics["psnr_db"] = {"input": before, "denoised": after}
         print(f"PSNR: {before} dB before, {after} dB after")
-    run.finish(["careamics"], settings=settings._asdict(), **metrics)
+    failure = None
+    if (fault := brightness.fault(contrasts, channels)) and run.quick:
+        print(f"{fault} --quick only tries the steps: leave it out for a result to use.")
+    elif fault:
+        failure = f"{fault} Resume with more --epochs, or train with a larger --batch-size."
+    run.finish(["careamics"], failure, settings=settings._asdict(), **metrics)

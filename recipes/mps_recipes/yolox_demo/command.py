@@ -7,7 +7,7 @@ from typer import Option
 
 from .._limits import MAX_BATCH_SIZE
 from .._options import Device, Out, Quick, Seed
-from ..yolox_train.options import Confidence, Model, Nms, Size, Weights
+from ..yolox_train.options import ClassNames, Confidence, Model, Nms, Size, Weights
 
 
 def yolox_demo(
@@ -20,9 +20,7 @@ def yolox_demo(
     ] = None,
     model: Model = None,
     weights: Weights = None,
-    class_name: Annotated[
-        list[str] | None, Option(help="Repeat it for each class.", show_default="the checkpoint's, or COCO's")
-    ] = None,
+    class_name: ClassNames = None,
     size: Size = None,
     confidence: Confidence = 0.25,
     nms: Nms = 0.45,

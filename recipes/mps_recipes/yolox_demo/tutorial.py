@@ -1,25 +1,24 @@
 """The steps of YOLOX's demo, with its settings."""
 
 import collections
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
-from mps_ports.support import first_few
+from mps_ports.support import first_few, is_named_like_image, open_pages
 from mps_ports.yolox import (
     Detections,
     Detector,
     Video,
     annotated,
-    count_pages,
     detect,
-    is_named_like_image,
     is_named_like_video,
     is_video,
     read_pages,
@@ -30,7 +29,7 @@ from .._run import Run
 from .._text import distinct, drawing_font, require_names
 from ..yolox_train import shapes
 from ..yolox_train import tutorial as training
-from ..yolox_train.memory import require_room
+from ..yolox_train.memory import MANY_PIXELS, require_room
 
 OUTPUTS = ("annotated", "detections.json")
 DOG_URL = "https://raw.githubusercontent.com/Megvii-BaseDetection/YOLOX/main/assets/dog.jpg"
@@ -39,6 +38,7 @@ _QUICK_IMAGES = 12
 # The drawing of a small image is enlarged up to this side.
 _ENLARGED_SIDE = 256
 _PHOTO_SUFFIXES = (".jpg", ".jpeg", ".heic", ".heif")
+_DRAWING_SUFFIXES = (".jpeg", ".jpg", ".png", ".mp4")
 _MAX_JPEG_SIDE = 65_500
 # File systems allow 255 bytes, which must also hold a page's number and an extension.
 _MAX_NAME_BYTES = 225
@@ -74,20 +74,27 @@ class _Input(NamedTuple):
     drawing: str
 
 
-def _with_detections(
-    detector: Detector, keyed_images: Iterable[tuple[Key, np.ndarray]], options: DetectionOptions
-) -> Iterator[tuple[Key, np.ndarray, Detections]]:
-    """Yield each key and image with its detections. Only one batch of images is in memory at a time."""
-    pending: collections.deque[tuple[Key, np.ndarray]] = collections.deque()
+def _for_each_result(
+    detector: Detector,
+    keyed_images: Iterable[tuple[Key, np.ndarray]],
+    options: DetectionOptions,
+    use: Callable[[Key, np.ndarray, Detections], None],
+) -> None:
+    """Call ``use`` with each key, image and its detections. A batch waits in memory, so large images end it early."""
+    batch: list[tuple[Key, np.ndarray]] = []
 
-    def images() -> Iterator[np.ndarray]:
-        for key, image in keyed_images:
-            pending.append((key, image))
-            yield image
+    def finish_batch() -> None:
+        images = (image for _, image in batch)
+        results = list(detect(detector.model, images, detector.size, detector.class_names, **options._asdict()))
+        for found in results:
+            use(*batch.pop(0), found)
 
-    for found in detect(detector.model, images(), detector.size, detector.class_names, **options._asdict()):
-        key, image = pending.popleft()
-        yield key, image, found
+    for keyed_image in keyed_images:
+        batch.append(keyed_image)
+        del keyed_image
+        if len(batch) == options.batch_size or sum(image.size // 3 for _, image in batch) > MANY_PIXELS:
+            finish_batch()
+    finish_batch()
 
 
 class _Records:
@@ -96,7 +103,8 @@ class _Records:
     Attributes:
         images: The number of images, pages and frames that are done.
         skipped: The files that could not be read, or not to their end.
-        objects: How many objects of each class were found.
+        objects: How many objects of each class were found, summed over all images and frames.
+        most_at_once: The highest number of each class in one image or frame.
     """
 
     def __init__(self, file: TextIO) -> None:
@@ -104,6 +112,7 @@ class _Records:
         self.images = 0
         self.skipped: list[str] = []
         self.objects: collections.Counter[str] = collections.Counter()
+        self.most_at_once: collections.Counter[str] = collections.Counter()
 
     def _write(self, record: Record) -> None:
         self._file.write(f"{self._separator}\n{json.dumps(record)}")
@@ -119,6 +128,7 @@ class _Records:
         self._write({"file": name.as_posix(), **position, "width": width, "height": height, "objects": objects})
         self.images += 1
         self.objects.update(found.names)
+        self.most_at_once |= collections.Counter(found.names)
 
     def add_fault(self, name: Path, error: Exception) -> None:
         """Record and say that a file cannot be read."""
@@ -131,15 +141,27 @@ class _Records:
         self._file.write("\n]\n")
 
 
+def _drawing_suffix(name: Path) -> str:
+    return ".jpg" if name.suffix.lower() in _PHOTO_SUFFIXES else ".mp4" if is_named_like_video(name) else ".png"
+
+
 def _drawing_names(names: list[Path]) -> dict[Path, str]:
     """Return the path of each input's drawing, to which an extension is added. No two are the same file."""
 
     def stem(name: Path) -> str:
-        # The new extension follows the old one, so that the drawings of a.png and a.tif do not collide.
-        kept = name.stem if name.suffix.lower() == ".mp4" else name.name
+        # A new extension follows the old one, so that the drawings of a.png and a.tif do not collide.
+        kept = name.stem if name.suffix.lower() in _DRAWING_SUFFIXES else name.name
         return (name.parent / os.fsencode(kept)[:_MAX_NAME_BYTES].decode(errors="ignore")).as_posix()
 
-    return {name: f"annotated/{unique}" for name, unique in zip(names, distinct(map(stem, names)), strict=True)}
+    # Only drawings of one format can collide.
+    by_format = collections.defaultdict(list)
+    for name in names:
+        by_format[_drawing_suffix(name)].append(name)
+    return {
+        name: f"annotated/{unique}"
+        for alike in by_format.values()
+        for name, unique in zip(alike, distinct(map(stem, alike)), strict=True)
+    }
 
 
 def _detect_in_images(
@@ -154,19 +176,27 @@ def _detect_in_images(
             try:
                 for page, image in read_pages(source.path):
                     yield (number, page), image
+                    del image
             except (OSError, ValueError) as error:
                 faults.append((number, error))
 
-    for (number, page), image, found in _with_detections(detector, readable_pages(), options):
+    def save(key: tuple[int, int | None], image: np.ndarray, found: Detections) -> None:
+        number, page = key
         while faults and faults[0][0] < number:
             faulty, error = faults.popleft()
             records.add_fault(inputs[faulty].name, error)
         name, _, drawing = inputs[number]
-        as_jpeg = name.suffix.lower() in _PHOTO_SUFFIXES and max(image.shape) <= _MAX_JPEG_SIDE
-        # A file's pages get a folder of their own.
-        with run.file(drawing + ("" if page is None else f"/{page:04}") + (".jpg" if as_jpeg else ".png")) as path:
+        suffix = ".jpg" if _drawing_suffix(name) == ".jpg" else ".png"
+        if suffix == ".jpg" and max(image.shape) > _MAX_JPEG_SIDE:
+            suffix = ".jpg.png"
+        if page is not None:
+            # A file's pages get a folder with its whole name.
+            drawing += f"{name.suffix if name.suffix.lower() in _DRAWING_SUFFIXES else ''}/{page:04}"
+        with run.file(drawing + suffix) as path:
             annotated(image, list(found), _ENLARGED_SIDE, drawing_font).save(path, quality=90)
         records.add(name, {} if page is None else {"page": page}, image, found)
+
+    _for_each_result(detector, readable_pages(), options, save)
     for faulty, error in faults:
         records.add_fault(inputs[faulty].name, error)
 
@@ -180,13 +210,23 @@ def _detect_in_video(
     except ValueError as error:
         records.add_fault(source.name, error)
         return
-    frames = enumerate(run.progress(video.frames(), total=video.length or None, unit="frame"))
+    faults: list[ValueError] = []
+
+    def readable_frames() -> Iterator[np.ndarray]:
+        try:
+            yield from run.progress(video.frames(), total=video.length or None, unit="frame")
+        except ValueError as error:
+            faults.append(error)
+
     with run.file(f"{source.drawing}.mp4") as path, video.writer(path) as write:
-        for number, frame, found in _with_detections(detector, frames, options):
+
+        def save(number: int, frame: np.ndarray, found: Detections) -> None:
             write(np.asarray(annotated(frame, list(found), font_for=drawing_font)))
             records.add(source.name, {"frame": number}, frame, found)
-    if video.fault:
-        records.add_fault(source.name, ValueError(video.fault))
+
+        _for_each_result(detector, enumerate(readable_frames()), options, save)
+    for fault in faults:
+        records.add_fault(source.name, fault)
 
 
 def _find_inputs(run: Run, path: Path) -> tuple[list[_Input], list[_Input]]:
@@ -197,11 +237,12 @@ def _find_inputs(run: Run, path: Path) -> tuple[list[_Input], list[_Input]]:
             raise ValueError(f"There are no images in {path}.")
         files = {file.relative_to(path): file for file in found}
     else:
-        # This raises an error if the file cannot be read.
-        (Video if is_video(path) else count_pages)(path)
-        files = {Path(path.name): path}
+        # Opening the file raises an error if it cannot be read.
+        with contextlib.nullcontext(Video(path)) if is_video(path) else open_pages(path):
+            files = {Path(path.name): path}
     videos = set(filter(is_video, files.values()))
-    inputs = [_Input(name, files[name], drawing) for name, drawing in _drawing_names(list(files)).items()]
+    drawings = _drawing_names(list(files))
+    inputs = [_Input(name, file, drawings[name]) for name, file in files.items()]
     return [each for each in inputs if each.path not in videos], [each for each in inputs if each.path in videos]
 
 
@@ -247,8 +288,11 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
                     f"None of the images in {path} could be read." if path.is_dir() else f"{path} is damaged."
                 )
             records.close()
-    summary = ", ".join(f"{count} {class_name}" for class_name, count in records.objects.most_common())
-    print(f"Found: {summary or 'nothing'}")
-    counts = {"images": records.images, "skipped": records.skipped, "objects": dict(records.objects)}
+    # One object is in many frames of a video, so a sum would say little.
+    heading, found = ("Most in one frame", records.most_at_once) if videos else ("Found", records.objects)
+    summary = ", ".join(f"{count} {class_name}" for class_name, count in found.most_common())
+    print(f"{heading}: {summary or 'nothing'}")
+    counts = {"images": records.images, "skipped": records.skipped}
+    counts |= {"objects": dict(records.objects), "most_at_once": dict(records.most_at_once)}
     failure = f"These files could not be read, or not to their end: {first_few(records.skipped)}."
     run.finish(["pixeltable-yolox"], failure if records.skipped else None, **counts, **options._asdict())

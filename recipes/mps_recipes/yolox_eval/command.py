@@ -7,7 +7,7 @@ from typer import Option
 
 from .._limits import MAX_BATCH_SIZE
 from .._options import Device, Out, Quick, Seed
-from ..yolox_train.options import AnnotationFile, Confidence, Data, ImageFolder, Model, Nms, Size, Weights
+from ..yolox_train.options import AnnotationFile, ClassNames, Confidence, Data, ImageFolder, Model, Nms, Size, Weights
 
 
 class Part(enum.StrEnum):
@@ -29,6 +29,7 @@ def yolox_eval(
     split: Annotated[Part, Option(help="For YOLO's format: the part to score.")] = Part.VAL,
     model: Model = None,
     weights: Weights = None,
+    class_name: ClassNames = None,
     size: Size = None,
     confidence: Confidence = 0.01,
     nms: Nms = 0.65,
@@ -46,7 +47,7 @@ def yolox_eval(
 
     if data is None and not quick:
         raise ValueError("Give a folder in COCO's format or a data.yaml with --data, or try --quick.")
-    options = tutorial.Options(model, weights, size, confidence, nms, batch_size)
+    options = tutorial.Options(model, weights, class_name or None, size, confidence, nms, batch_size)
     outputs = [tutorial.TABLE, *quick_outputs(quick, weights, data)]
     # A quick run writes its shapes before the labels say which files are inputs.
     inputs = [weights, data if quick else None]

@@ -28,6 +28,7 @@ class Options(NamedTuple):
 
     model: str | None
     weights: Path | None
+    class_names: list[str] | None
     size: int | None
     confidence: float
     nms: float
@@ -35,7 +36,7 @@ class Options(NamedTuple):
 
 
 def _pairs(run: Run, images: Images, saved_names: list[str] | None, n_classes: int) -> dict[int, int]:
-    """Pair the dataset's classes with the model's, and say where that is not by name."""
+    """Pair the dataset's classes with the model's: by name or, if the weights have no names, by order."""
     names, known = images.class_names, known_names(saved_names, n_classes)
     pairs = pair_classes(names, known, n_classes)
     if not pairs:
@@ -45,8 +46,12 @@ def _pairs(run: Run, images: Images, saved_names: list[str] | None, n_classes: i
         )
     if unknown := [name for label, name in enumerate(names) if label not in pairs]:
         run.say(f"The weights do not know these classes, which score 0: {', '.join(map(repr, unknown))}")
-    elif not known or any(comparable(names[label]) != comparable(known[index]) for label, index in pairs.items()):
-        run.say("The classes have other names than those of the weights, so they are paired by their order.")
+    for label, index in pairs.items() if known else ():
+        if comparable(names[label]) != comparable(known[index]):
+            raise ValueError(
+                f"{images.source} has the class {names[label]!r} where the weights have {known[index]!r}. If those are "
+                "the same, name the weights' classes as the data does, with one --class-name for each, in order."
+            )
     return pairs
 
 
@@ -91,12 +96,14 @@ def main(run: Run, split: Split | YoloSplit | None, role: str, options: Options)
         weights = run.out / training.BEST
     with run.step("Read the labelled images"):
         state, config, saved_names = load_weights(*training.model_and_weights(options.model, weights))
+        if options.class_names and len(options.class_names) != config.num_classes:
+            raise ValueError(f"The weights have {config.num_classes} classes. Give one --class-name for each.")
         size = config.test_size if options.size is None else input_size(options.size)
         images = Images(split or shapes.write(run.out / "shapes", "test", _QUICK_IMAGES, run.seed), size, role, run)
         if split:
             account_for_files(run, images)
         require_room(min(options.batch_size, len(images)), size, config.width, run.device, training=False)
-        pairs = _pairs(run, images, saved_names, config.num_classes)
+        pairs = _pairs(run, images, options.class_names or saved_names, config.num_classes)
     with run.step("Evaluate"):
         all_detections = detect(
             build_model(config, state).eval().to(run.device),

@@ -1,6 +1,8 @@
 """Check labelled images, and offer them as upstream's augmentation expects."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,25 +11,34 @@ import cv2
 import numpy as np
 from yolox.data.datasets import Dataset
 
-from mps_ports.yolox import count_pages, is_named_like_image, read_rgb
+from mps_ports.support import is_named_like_image, open_pages
+from mps_ports.yolox import read_rgb
 
 from .._folders import report_skipped
 from .._limits import MAX_CLASSES, MAX_FILES, require_at_most
 from .._run import Run
 from .._text import require_names
 from .labels import LabelledImage, Labels, Split, YoloSplit
+from .memory import MANY_PIXELS
 
 MAX_BOXES_IN_AN_IMAGE = 5000
 _MAX_FAULTS_SHOWN = 10
 # A box may reach this share of a side past the image's edge without a remark.
 _OVERHANG = 0.05
+_ONE_LARGE_IMAGE = threading.Lock()
 
 
 def _size_or_fault(image: LabelledImage, size: tuple[int, int]) -> tuple[int, int] | str:
     """Return an image's height and width, or why it cannot be used with its labels."""
     path = image.path
     try:
-        height, width = read_rgb(path).shape[:2]
+        with open_pages(path) as pages:
+            if len(pages) > 1:
+                raise ValueError(
+                    f"it has {len(pages)} pages, and its labels do not say which is meant. Save that alone"
+                )
+        with _ONE_LARGE_IMAGE if pages[0].area > MANY_PIXELS else contextlib.nullcontext():
+            height, width = read_rgb(path).shape[:2]
     except (OSError, ValueError) as error:
         return str(error)
     if image.size and image.size != (width, height):
@@ -49,6 +60,19 @@ def _check_labels(labels: Labels) -> None:
         raise ValueError(
             f"The boxes in {labels.source} seem to be scaled from 0 to 1. "
             "COCO's format needs left, top, width and height in pixels."
+        )
+
+
+def _refuse_corners(labels: Labels, shapes: list[tuple[int, int]]) -> None:
+    """Refuse boxes that reach past their images, if all would fit with their last two numbers taken as a corner."""
+    if not labels.in_fractions and all(
+        left < right <= width and top < bottom <= height
+        for image, (height, width) in zip(labels.images, shapes, strict=True)
+        for left, top, right, bottom, *_ in image.rows
+    ):
+        raise ValueError(
+            f"The boxes in {labels.source} seem to be left, top, right and bottom. COCO's format needs left, top, "
+            "width and height. If they are that, clip those that reach past their image's edge."
         )
 
 
@@ -101,6 +125,8 @@ class Images(Dataset):
             reach = (rows[:, :2] + rows[:, 2:4]) / [width, height]
             overhanging += [image.path] * int((reach[is_usable] > 1 + _OVERHANG).any(axis=1).sum())
             self.rows.append(rows[is_usable])
+        if overhanging:
+            _refuse_corners(labels, self.shapes)
         # Roboflow, for one, adds a parent category without boxes under the name of a class.
         self.renumber(list(dict.fromkeys(self.class_names)))
         if not any((rows[:, 5] == 0).any() for rows in self.rows):
@@ -110,10 +136,7 @@ class Images(Dataset):
                 f"Boxes that are empty or outside their image are left out: {len(unusable):,}, as in {unusable[0]}."
             )
         if run and overhanging:
-            run.say(
-                f"Boxes that reach well past their image's edge: {len(overhanging):,}, as in {overhanging[0]}. "
-                "Check that a box's last two numbers are its width and height."
-            )
+            run.say(f"Boxes that reach well past their image's edge: {len(overhanging):,}, as in {overhanging[0]}.")
 
     def _read_shapes(self, labels: Labels, run: Run | None) -> list[tuple[int, int]]:
         """Decode every image, and return their heights and widths, or raise an error that lists the faults."""
@@ -130,8 +153,6 @@ class Images(Dataset):
         if faults := [result for result in results if isinstance(result, str)]:
             heading = f"{len(faults)} of {len(self)} images cannot be used:"
             raise ValueError("\n".join([heading, *faults[:_MAX_FAULTS_SHOWN]]))
-        if run is not None:
-            report_skipped([path for path in self.paths if count_pages(path) > 1], "every page but the first")
         return [result for result in results if not isinstance(result, str)]
 
     def __len__(self) -> int:

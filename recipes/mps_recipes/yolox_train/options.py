@@ -25,6 +25,10 @@ Model = Annotated[
 Weights = Annotated[
     Path | None, Option(exists=True, dir_okay=False, help="A .pth or safetensors file.", show_default="Megvii's")
 ]
+ClassNames = Annotated[
+    list[str] | None,
+    Option(help="Repeat it for each class of the weights.", show_default="the checkpoint's, or COCO's"),
+]
 Size = Annotated[
     int | None, Option(max=MAX_SIZE, help="The input's side, a multiple of 32.", show_default="the model's")
 ]

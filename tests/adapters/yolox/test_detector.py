@@ -227,8 +227,8 @@ def test_a_stream_gives_every_page_and_frame(detector, rgb, tmp_path):
         assert_same(found, detector(frame))
         assert found.draw() == found.draw(frame)
     assert list(detector(tmp_path / "*.heic")) == [tmp_path / "a[1].heic"]
-    with pytest.warns(UserWarning, match="3 pages.*stream"):
-        assert_same(detector(tmp_path / "b.tif"), detector(rgb))
+    with pytest.raises(ValueError, match=r"3 pages.*stream"):
+        detector(tmp_path / "b.tif")
     with pytest.raises(ValueError, match="is a video"):
         detector(tmp_path / "c.avi")
 
@@ -242,22 +242,16 @@ def test_a_stack_that_is_cut_short_is_refused(detector, rgb, tmp_path, share):
         list(detector.stream(tmp_path / "cut.tif"))
 
 
-def test_a_trimmed_clip_is_told_from_one_that_is_cut_short(tmp_path):
-    """Frames before the time 0 are hidden by an edit list, as they are after trimming in QuickTime Player."""
-    av, path = pytest.importorskip("av"), tmp_path / "clip.mp4"
-    with av.open(path, "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("mpeg4", rate=10, width=32, height=32)
-        for time in range(-8, 12):
-            frame = av.VideoFrame.from_ndarray(np.random.randint(0, 256, (32, 32, 3), np.uint8))
-            frame.pts = time
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    with pytest.warns(UserWarning, match="may have been trimmed"):
-        assert len(list((whole := mps_ports.yolox.Video(path)).frames())) == 12
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
-    frames = list((cut := mps_ports.yolox.Video(path)).frames())
-    assert whole.fault is None
-    assert f"Only {len(frames)} of the 20 frames" in cut.fault
+def test_a_stream_gives_the_frames_before_a_cut_and_then_an_error(detector, rgb, tmp_path):
+    writer = cv2.VideoWriter(str(path := tmp_path / "a.avi"), cv2.VideoWriter.fourcc(*"FFV1"), 12, (80, 50))
+    for _ in range(6):
+        writer.write(rgb)
+    writer.release()
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    results = []
+    with pytest.raises(ValueError, match="of the 6 frames") as raised:
+        results.extend(detector.stream(path))
+    assert f"Only {len(results)} of" in str(raised.value)
 
 
 def test_an_endless_stream_holds_one_batch(detector, rgb):
@@ -369,8 +363,9 @@ def test_a_bad_file_in_a_folder_is_reported_and_the_rest_are_done(detector, rgb,
 def test_each_kind_of_weights_file(stock, detector, rgb, tmp_path, mps):
     save_file(stock.state_dict(), tmp_path / "nano.safetensors")
     torch.save(stock.state_dict(), tmp_path / "bare.pth")
+    torch.save({"model": torch.nn.DataParallel(stock).state_dict()}, tmp_path / "parallel.pth")
     random_state = torch.get_rng_state()
-    for name in ("nano.safetensors", "bare.pth"):
+    for name in ("nano.safetensors", "bare.pth", "parallel.pth"):
         assert_same(Detector(str(tmp_path / name), class_names=NAMES, size=(64, 96), device=mps)(rgb), detector(rgb))
     assert torch.equal(torch.get_rng_state(), random_state)
 

@@ -35,7 +35,9 @@ def annotated(
     """
     height, width = rgb.shape[:2]
     zoom = max(enlarge_to // max(height, width), 1)
-    image = Image.fromarray(rgb).resize((zoom * width, zoom * height), Image.Resampling.NEAREST)
+    image = Image.fromarray(rgb)
+    if zoom > 1:
+        image = image.resize((zoom * width, zoom * height), Image.Resampling.NEAREST)
     draw = ImageDraw.Draw(image)
     line_width = max(round(max(image.size) / 400), 1)
     last_x, last_y = image.width - 1, image.height - 1
@@ -43,6 +45,9 @@ def annotated(
     for box, score, label, name in reversed(objects):
         corners = np.nan_to_num(np.multiply(box, zoom)).clip(0, [last_x, last_y, last_x, last_y]).tolist()
         colour = tuple(int(part) for part in matplotlib.colormaps["tab20"](label % 20, bytes=True)[:3])
+        # A black edge keeps the box visible on a background of its own colour.
+        edge = np.add(corners, [-1, -1, 1, 1]).tolist()
+        draw.rectangle(edge, outline="black", width=line_width + 2)
         draw.rectangle(corners, outline=colour, width=line_width)
         caption, font = f"{name} {score:.0%}", font_for(name, max(7 * line_width + 2, 12))
         # The caption starts at the box's top left corner, or further in if it would run off the image.

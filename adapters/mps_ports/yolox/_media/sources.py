@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..._core.fallback import PortWarning
 from ..._core.folders import first_few, is_system_file, walk
-from .images import FilePath, ImageSource, count_pages, is_named_like_image, read_pages, read_rgb
+from ..._core.images.pictures import is_named_like_image, open_pages
+from .images import FilePath, ImageSource, read_pages, read_rgb
 from .video import Video, is_named_like_video
 
 
@@ -48,8 +49,11 @@ def is_video(path: Path) -> bool:
     """Return whether a file is to be read as a video: by its extension or, if that says nothing, as it is no image."""
     if is_named_like_image(path) or not path.is_file():
         return False
+    if is_named_like_video(path):
+        return True
     try:
-        return is_named_like_video(path) or not count_pages(path)
+        with open_pages(path):
+            return False
     except ValueError:
         return True
 
@@ -80,39 +84,30 @@ def _leaving_out_faults() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        warnings.warn(f"{error} It is left out.", PortWarning, stacklevel=3)
+        warnings.warn(f"{error} The other files are still read.", PortWarning, stacklevel=3)
 
 
-def first_frame(source: ImageSource, keep_pixels: bool) -> Frame:
-    """Read one image, and warn if its file has more pages. The origin refers to an image in memory only if asked."""
+def one_frame(source: ImageSource, keep_pixels: bool) -> Frame:
+    """Read one image. The origin refers to an image in memory only if asked."""
     if not isinstance(source, str | os.PathLike):
         return read_rgb(source), {"image": source if keep_pixels else None}
     path = Path(source)
     if is_named_like_video(path) and path.is_file():
         raise ValueError(f"{path} is a video, not an image. Detector.stream gives a result for each of its frames.")
-    if (pages := count_pages(path)) > 1:
-        warnings.warn(
-            f"{path} has {pages} pages, and only the first is used. Detector.stream gives all.",
-            PortWarning,
-            stacklevel=2,
-        )
     return read_rgb(path), {"path": path}
 
 
-def first_frames(path: FilePath) -> Iterator[Frame]:
+def frame_of_each_file(path: FilePath) -> Iterator[Frame]:
     """Yield one frame for each image file in a folder or a glob, and warn about those that cannot be read."""
     for file in _files(path):
         with _leaving_out_faults():
-            yield first_frame(file, keep_pixels=False)
+            yield one_frame(file, keep_pixels=False)
 
 
 def _frames_of_file(path: Path) -> Iterator[Frame]:
     """Yield each frame or page. Only a file of one image is cheap to read again, so the others keep their pixels."""
-    video = Video(path) if is_video(path) else None
-    for number, rgb in enumerate(video.frames()) if video else read_pages(path):
+    for number, rgb in enumerate(Video(path).frames()) if is_video(path) else read_pages(path):
         yield rgb, {"path": path, "frame": number, "image": None if number is None else rgb}
-    if video and video.fault:
-        warnings.warn(video.fault, PortWarning, stacklevel=2)
 
 
 def all_frames(source: ImageSource | Iterable[ImageSource]) -> Iterator[Frame]:

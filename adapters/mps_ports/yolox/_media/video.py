@@ -1,38 +1,22 @@
 """Read and write video as RGB frames."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from ..._core.fallback import PortWarning
+from .containers import is_cut_short
 
 _SUFFIXES = (".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
-# A whole video may end before its declared length by the shorter of these.
-_SPARE_SECONDS, _SPARE_SHARE = 1, 0.1
+# How often to read on after a frame has failed, to find out whether the video had ended.
+_FURTHER_ATTEMPTS = 100
 
 
 def is_named_like_video(path: Path) -> bool:
     """Return whether the path's extension is that of a common video format."""
     return path.suffix.lower() in _SUFFIXES
-
-
-def _is_whole_mp4(path: Path) -> bool:
-    """Return whether a file is an MP4 or QuickTime file whose parts, each headed by its length, end where it does."""
-    end, size = 0, path.stat().st_size
-    with path.open("rb") as file:
-        while end < size:
-            file.seek(end)
-            header = file.read(16)
-            # A length of 1 stands for a longer one, which follows the part's name.
-            length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
-            if length < 8 or not header[4:8].isalnum():
-                return False
-            end += length
-    return end == size
 
 
 class Video:
@@ -44,7 +28,6 @@ class Video:
     Attributes:
         frame_rate: Frames per second, or 30 if the file gives no sensible rate.
         length: The number of frames that the file declares. It can be an estimate, and is 0 if unknown.
-        fault: Once ``frames`` has ended, a sentence that says that the file is cut short, if it is.
 
     Raises:
         ValueError: If the first frame cannot be read.
@@ -59,27 +42,27 @@ class Video:
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.frame_rate = rate if 0 < rate < 1000 else 30.0
         self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
-        self.fault: str | None = None
 
     def frames(self) -> Iterator[np.ndarray]:
-        """Yield each frame as an RGB array of shape ``(height, width, 3)``, and then close the file."""
-        readable, frame, count, seconds = True, self._first_frame, 0, 0.0
+        """Yield each frame as an RGB array of shape ``(height, width, 3)``, and then close the file.
+
+        Raises:
+            ValueError: After the last frame that can be read, if the file is cut short or damaged.
+        """
+        readable, frame, count = True, self._first_frame, 0
         try:
             while readable:
                 yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-                count, seconds = count + 1, max(seconds, self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+                count += 1
                 readable, frame = self._capture.read()
+            if count < self.length and any(self._capture.grab() for _ in range(_FURTHER_ATTEMPTS)):
+                raise ValueError(f"{self._path} is damaged after the first {count} of its {self.length} frames.")
         finally:
             self._capture.release()
-        # Some formats declare only a duration. Fewer frames fill it if the rate varies, and the sound may last longer.
-        missing = self.length - max(count, seconds * self.frame_rate + 1)
-        if missing > max(1, min(_SPARE_SECONDS * self.frame_rate, _SPARE_SHARE * self.length)):
-            message = f"Only {count} of the {self.length} frames that {self._path} declares could be read."
-            # A clip that was trimmed without encoding it anew still declares the frames that it hides.
-            if _is_whole_mp4(self._path):
-                warnings.warn(f"{message} It may have been trimmed.", PortWarning, stacklevel=2)
-            else:
-                self.fault = message
+        # A whole video declares more frames than it shows if it was trimmed, its rate varies or its sound lasts longer.
+        if count != self.length and is_cut_short(self._path):
+            declared = f"of the {self.length} frames that it declares" if count < self.length else "frames"
+            raise ValueError(f"{self._path} is cut short. Only {count} {declared} could be read.")
 
     @contextlib.contextmanager
     def writer(self, path: Path) -> Iterator[Callable[[np.ndarray], object]]:

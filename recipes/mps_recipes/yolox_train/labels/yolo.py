@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from mps_ports.yolox import is_named_like_image
+from mps_ports.support import is_named_like_image
 
 from ..._folders import report_skipped, walk
 from ..._run import Run

@@ -1,8 +1,10 @@
-"""Find the one image to denoise in a TIFF file, which may hold thumbnails too."""
+"""Find the one image in a TIFF file, which may hold thumbnails too."""
 
 from typing import Any
 
 import tifffile
+
+from . import ome
 
 
 def _is_thumbnail(series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries) -> bool:
@@ -10,6 +12,10 @@ def _is_thumbnail(series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSer
     page, full = series.keyframe, largest.keyframe
     is_smaller = page.imagelength < full.imagelength and page.imagewidth < full.imagewidth
     return series is not largest and (page.is_reduced or (series.size == page.size and is_smaller))
+
+
+def _has_planes_in(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> bool:
+    return any(page is not None and page.parent is file for page in series)
 
 
 def shaped_metadata(file: tifffile.TiffFile, image: tifffile.TiffPageSeries) -> dict[str, Any]:
@@ -21,13 +27,20 @@ def shaped_metadata(file: tifffile.TiffFile, image: tifffile.TiffPageSeries) -> 
 def main_image(file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
     """Return the file's image as a list of one or, if planes were appended one by one, as a list of those.
 
+    Of a set of OME files, it is the image that has planes in this file, with those in the others.
+
     Raises:
-        ValueError: If the file holds several images besides its thumbnails.
+        ValueError: If the file holds several images besides its thumbnails, or does not say which part of a set it is.
     """
-    largest = max(file.series, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
-    images = [series for series in file.series if not _is_thumbnail(series, largest)]
+    if file.is_ome and (master := ome.master_file(file.ome_metadata)):
+        raise ValueError(
+            f"it is one file of a set that {master} describes. Join the set into one OME-TIFF file, as with bfconvert"
+        )
+    images = [series for series in file.series if not file.is_ome or _has_planes_in(file, series)]
+    largest = max(images, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
+    images = [series for series in images if not _is_thumbnail(series, largest)]
     layouts = {(series.axes, series.shape, series.dtype) for series in images}
     are_planes = len(layouts) == 1 and images[0].axes == "YX" and not file.is_ome
     if len(images) > 1 and not are_planes:
-        raise ValueError(f"it holds {len(images)} images, but --stack takes one. Save each as a file of its own")
+        raise ValueError(f"it holds {len(images)} images, and not one. Save each as a file of its own")
     return images

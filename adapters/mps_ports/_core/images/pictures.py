@@ -1,0 +1,153 @@
+"""Read the pages of an image file as a viewer shows them: upright, grey or RGB, and with all their bits."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import imagecodecs
+import numpy as np
+import pillow_heif
+import tifffile
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
+from tifffile import PHOTOMETRIC
+
+from .completeness import require_all_pages, require_whole_page
+from .faults import naming_faults
+
+pillow_heif.register_heif_opener()
+
+# In other formats the further frames are not pictures of their own, but previews, layers or depth maps.
+_FORMATS_WITH_PAGES = ("AVIF", "GIF", "HEIF", "PNG", "WEBP")
+_GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+
+
+class Picture(NamedTuple):
+    """An upright picture.
+
+    Attributes:
+        pixels: Shape ``(height, width)``, or ``(height, width, channels)`` with grey or RGB and perhaps alpha.
+        white_is_zero: Whether the values are yet to be inverted. Above 8 bits, that takes the camera's depth.
+    """
+
+    pixels: np.ndarray
+    white_is_zero: bool = False
+
+
+class Page(NamedTuple):
+    """A page of an open file: its number of pixels, and the function that decodes it."""
+
+    area: int
+    read: Callable[[], Picture]
+
+
+def check_size(width: int, height: int) -> None:
+    """Raise an error for ``naming_faults`` if a picture is empty, or is past Pillow's limit."""
+    if min(width, height) == 0:
+        raise ValueError("it has no pixels")
+    if Image.MAX_IMAGE_PIXELS and width * height > Image.MAX_IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Apply the value of TIFF's and EXIF's tag for the orientation, which goes from 1 to 8."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _deep_picture(pixels: np.ndarray, photometric: object, description: object) -> Picture:
+    """Return a picture of more than 8 bits, as uint16 if that holds its values."""
+    # ImageJ stores signed 16 bits as unsigned ones, with this offset. Its other calibrations do not change the view.
+    if pixels.dtype.kind == "u" and "\nc0=-32768" in str(description):
+        pixels = (pixels - np.int32(2**15)).astype(np.int16)
+    if pixels.dtype.kind in "iu" and pixels.min() >= 0 and pixels.max() < 2**16:
+        pixels = pixels.astype(np.uint16, copy=False)
+    return Picture(pixels, photometric == PHOTOMETRIC.MINISWHITE)
+
+
+def from_pillow(image: Image.Image) -> Picture:
+    """Return the picture in a PIL image, which is left as it is."""
+    check_size(*image.size)
+    tags = dict(image.getexif())
+    if tags.get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's conversion would clip these at 255, and it inverts a file only up to 8 bits.
+        photometric = tags.get(ExifTags.Base.PhotometricInterpretation)
+        return _deep_picture(np.asarray(image), photometric, tags.get(ExifTags.Base.ImageDescription))
+    # Pillow warns if a palette with transparency goes straight to RGB.
+    mode = "RGBA" if image.mode == "P" else "RGB"
+    return Picture(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def _open_with_pillow(path: Path) -> Image.Image:
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        return Image.open(path)
+
+
+def _read_frame(image: Image.Image, path: Path, number: int | None) -> Picture:
+    """Decode a frame of a file that Pillow has opened. None stands for its only one."""
+    if number is not None:
+        image.seek(number)
+    elif image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):
+        # Pillow would keep only the upper 8 bits of each colour.
+        check_size(*image.size)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return Picture(_upright(imagecodecs.png_decode(path.read_bytes()), orientation))
+    return from_pillow(image)
+
+
+def _read_tiff_page(file: tifffile.TiffFile, path: Path, number: int) -> Picture:
+    page = file.pages[number]
+    check_size(page.imagewidth, page.imagelength)
+    require_whole_page(page)
+    if page.photometric not in (*_GREYS, PHOTOMETRIC.RGB):
+        # Pillow turns palettes, CMYK, YCbCr and Lab into RGB.
+        with _open_with_pillow(path) as image:
+            return _read_frame(image, path, number)
+    if page.photometric in _GREYS and page.samplesperpixel > 2:
+        raise ValueError(f"its {page.samplesperpixel} channels are not marked as colours. Save it as RGB or as grey")
+    pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
+    pixels = _upright(pixels, page.tags.valueof("Orientation", 1))
+    if pixels.dtype.kind not in "bu" or pixels.itemsize > 1:
+        return _deep_picture(pixels, page.photometric, file.pages.first.description)
+    pixels = pixels.astype(np.uint8, copy=False)
+    if page.bitspersample in range(1, 8):
+        pixels = (pixels * (255 / (2**page.bitspersample - 1))).round().astype(np.uint8)
+    return Picture(~pixels if page.photometric == PHOTOMETRIC.MINISWHITE else pixels)
+
+
+@contextlib.contextmanager
+def open_pages(path: str | os.PathLike[str]) -> Iterator[list[Page]]:
+    """Open an image file, and yield its pages or animation frames, without thumbnails unless it has nothing else.
+
+    An error inside the block is taken for a fault of the file.
+
+    Raises:
+        FileNotFoundError: If the file does not exist.
+        ValueError: If it is damaged, cut short, too large or no image. The message names it.
+    """
+    with naming_faults(path), Path(path).open("rb") as stream:
+        if stream.read(4) in TiffImagePlugin.PREFIXES:
+            with tifffile.TiffFile(path) as file:
+                require_all_pages(file)
+                pages = [page for page in file.pages if not page.is_reduced] or list(file.pages)
+                read = functools.partial(_read_tiff_page, file, Path(path))
+                yield [Page(page.imagewidth * page.imagelength, functools.partial(read, page.index)) for page in pages]
+        else:
+            with _open_with_pillow(Path(path)) as image:
+                count = getattr(image, "n_frames", 1) if image.format in _FORMATS_WITH_PAGES else 1
+                read = functools.partial(_read_frame, image, Path(path))
+                numbers = range(count) if count > 1 else [None]
+                yield [Page(image.width * image.height, functools.partial(read, number)) for number in numbers]
+
+
+def is_named_like_image(path: Path) -> bool:
+    """Return whether the path's extension is that of a format which can be decoded."""
+    file_format = Image.registered_extensions().get(path.suffix.lower())
+    # Pillow recognises HDF5 and MPEG files, but cannot decode them.
+    return file_format in Image.OPEN and file_format not in ("HDF5", "MPEG")

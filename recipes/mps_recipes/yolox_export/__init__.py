@@ -1,0 +1,1 @@
+"""Write YOLOX as an ONNX file or a Core ML package."""
