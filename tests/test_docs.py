@@ -43,19 +43,14 @@ def slide(monkeypatch):
 
 
 def denoiser(monkeypatch):
-    """Also store a checkpoint where the recipe does, and a stack to denoise with it."""
+    """Also store a stack to denoise."""
     pytest.importorskip("careamics", "0.3")
     import tifffile
     from careamics.config.architectures import LVAEConfig
 
-    from mps_ports.careamics import CAREamistMPS
     from stacks import configuration, image
 
-    careamist = CAREamistMPS(configuration())
-    careamist.train(train_data=image(16, 32, 32))
-    Path("results/flywing").mkdir(parents=True)
-    shutil.copy(careamist.get_checkpoints()[-1], "results/flywing/model.ckpt")
-    tifffile.imwrite("other.tif", image(4, 8, 8))
+    tifffile.imwrite("other.tif", image(4, 8, 8), imagej=True, metadata={"axes": "ZYX", "spacing": 0.29})
     return {
         "config": configuration(),
         "stack": image(16, 32, 32),

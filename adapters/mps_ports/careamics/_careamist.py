@@ -15,16 +15,20 @@ from mps_ops.runtime import is_out_of_memory
 
 from .._core.fallback import NotCovered, report_fallback
 from .._core.patching import patch
+from ._data import ome_zarr
+from ._data.sources import as_paths, files_in, with_images_listed
 from ._in_place import port
 from ._network.geometry import Geometry
 from ._prediction.datamodule import PlannedDataModule
 from ._prediction.hooks import predicts_in_tiles
+from ._prediction.writing import TiffWriter
 from ._upstream import require_tiling_methods
 
 # Arrays or paths. With upstream's ``loading`` argument, a source may be anything that the user's loader reads.
 Images = np.ndarray | str | Path | Sequence[np.ndarray | str | Path]
 
 _DEFAULT_OVERLAP = inspect.signature(CAREamist.predict).parameters["tile_overlap"].default
+_DEFAULT_FOLDER = inspect.signature(CAREamist.predict_to_disk).parameters["prediction_dir"].default
 _LONGER_THAN_ANY_IMAGE = 2**30
 
 
@@ -67,7 +71,7 @@ class CAREamistMPS(CAREamist):
             MemoryError: If a batch does not fit in the device's memory.
         """
         try:
-            super().train(**options)
+            super().train(**with_images_listed(options, self._data_type(options)))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -92,7 +96,7 @@ class CAREamistMPS(CAREamist):
             ValueError: If an image is empty or not finite, or all of them are constant.
             MemoryError: If even the smallest tile without seams does not fit in the device's memory.
         """
-        planned_options = self._with_planned_tiles(options)
+        pred_data, planned_options = self._to_predict(pred_data, options)
         if not isinstance(planned_options.get("tile_overlap"), _PlannedOverlap):
             return super().predict(pred_data, **planned_options)
         if self.trainer.world_size > 1:
@@ -106,14 +110,31 @@ class CAREamistMPS(CAREamist):
         return datamodule.take_results()
 
     @functools.wraps(CAREamist.predict_to_disk)
-    def predict_to_disk(self, pred_data: Images, **options: object) -> None:
+    def predict_to_disk(self, pred_data: Images, **options: Any) -> None:
         """Restore images as ``predict`` does, and write them to files.
+
+        The result of a TIFF file or an OME-Zarr image has its input's metadata, unless you say how to write it.
 
         Args:
             pred_data: One image or several, as arrays or paths.
             **options: Those of ``CAREamist.predict_to_disk``. Writing to Zarr needs no ``tile_size`` here.
         """
-        super().predict_to_disk(pred_data, **self._with_planned_tiles(options))
+        pred_data, options = self._to_predict(pred_data, options)
+        data_type, write_type = self._data_type(options), options.get("write_type")
+        folder = self.work_dir / options.get("prediction_dir", _DEFAULT_FOLDER)
+        if data_type == "tiff" and write_type in (None, "tiff") and not options.get("write_func_kwargs"):
+            channels = options.get("channels") or self.config.data_config.channels
+            files, keeps_channels = files_in(pred_data, data_type), channels in (None, "all")
+            writer = TiffWriter(files, folder, options.get("output_axes"), keeps_channels=keeps_channels)
+            options = options | {"write_type": "custom", "write_extension": ".tiff", "write_func": writer}
+        has_target = options.get("pred_data_target") is not None
+        if data_type == "zarr" and write_type in (None, "zarr") and as_paths(pred_data) and not has_target:
+            # Within one call, upstream writes two successive arrays of the same name into the first one's result.
+            for source in as_paths(pred_data):
+                with ome_zarr.described_like(source, folder):
+                    super().predict_to_disk(source, **options)
+        else:
+            super().predict_to_disk(pred_data, **options)
 
     @functools.wraps(CAREamist.export_to_bmz)
     def export_to_bmz(self, *arguments: object, **options: object) -> None:
@@ -143,6 +164,14 @@ class CAREamistMPS(CAREamist):
                 f"The exported network takes only sides that are multiples of {step}, but the "
                 f"{'ZYX'[-len(shape) :]} of input_array is {shape}. Crop it."
             )
+
+    def _data_type(self, options: dict[str, Any]) -> str:
+        return options.get("data_type") or self.config.data_config.data_type
+
+    def _to_predict(self, pred_data: Images, options: dict[str, Any]) -> tuple[Images, dict[str, Any]]:
+        """Return the images and the options to give to one of upstream's methods for prediction."""
+        options = with_images_listed(options | {"pred_data": pred_data}, self._data_type(options))
+        return options.pop("pred_data"), self._with_planned_tiles(options)
 
     def _with_planned_tiles(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return the options of a prediction, with a ``_PlannedOverlap`` unless they fully describe the tiles."""

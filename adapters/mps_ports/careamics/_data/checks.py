@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from careamics.config.support import SupportedData
 from careamics.dataset.factory import init_patch_extractor, select_image_stack_loader, select_patch_extractor_type
 from careamics.lightning.data import CareamicsDataModule
 
+from ..._core.images.stacks import open_stack
 from .._upstream import array_in_memory, image_sources
 
 if TYPE_CHECKING:
@@ -28,9 +30,22 @@ class _Block(NamedTuple):
     values: np.ndarray
 
 
-def _open(datamodule: CareamicsDataModule, sources: object, axes: str) -> "PatchExtractor":
+def _check_tiff(path: Path) -> None:
+    """Refuse a file of which upstream would read only a part, or a thumbnail."""
+    with open_stack(path, path) as image:
+        if not image.is_first:
+            raise ValueError(
+                "CAREamics would read only a thumbnail, one plane or another file's image in place of its stack. "
+                "Save the stack alone, or give it as an array"
+            )
+
+
+def _open(datamodule: CareamicsDataModule, sources: Sequence[Any], axes: str) -> "PatchExtractor":
     """Return upstream's reader for the images, set to keep only one TIFF file in memory at a time."""
     data_type = SupportedData(datamodule.config.data_type)
+    if data_type == SupportedData.TIFF:
+        for path in sources:
+            _check_tiff(path)
     in_memory = datamodule.config.in_memory and data_type != SupportedData.TIFF
     loader = select_image_stack_loader(data_type, in_memory, datamodule.loading)
     return init_patch_extractor(select_patch_extractor_type(data_type, in_memory), loader, sources, axes)
@@ -127,7 +142,8 @@ def check_images(datamodule: CareamicsDataModule, supervised: bool) -> None:
         supervised: Whether the model learns from targets, which are then checked too.
 
     Raises:
-        ValueError: If an image is empty, constant, not finite or smaller than a patch, or differs from its target.
+        ValueError: If an image is empty, constant, not finite or smaller than a patch, or differs from its target,
+            or a TIFF file is cut short or holds several images.
     """
     config = datamodule.config
     for field, role in _ROLES.items():

@@ -1,0 +1,55 @@
+"""Write each result of ``predict_to_disk`` in the form of the TIFF file that it came from."""
+
+import collections
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ..._core.files import staged
+from ..._core.images.stacks import open_stack
+
+
+class TiffWriter:
+    """A ``write_func`` for CAREamics, which keeps the format, the axes and the metadata of the input.
+
+    Args:
+        sources: The input files.
+        folder: The folder of the results.
+        output_axes: The axes of the results, if the user named others than the input's.
+        keeps_channels: Whether the network gets all channels, in their order.
+    """
+
+    def __init__(self, sources: list[Path], folder: Path, output_axes: str | None, *, keeps_channels: bool) -> None:
+        self._folder, self._output_axes, self._keeps_channels = folder, output_axes, keeps_channels
+        self._base = Path(os.path.commonpath([source.absolute().parent for source in sources] or [folder]))
+        self._sources_by_stem = collections.defaultdict(list)
+        for source in sources:
+            self._sources_by_stem[source.stem].append(source)
+
+    def _source_of(self, result: Path) -> Path:
+        """Upstream gives a result its input's stem, and the subfolders below the folder that all inputs share."""
+        alike, parent = self._sources_by_stem[result.stem], self._base / result.parent.relative_to(self._folder)
+        return next((source for source in alike if source.absolute().parent == parent), alike[0])
+
+    def __call__(self, file_path: Path, img: np.ndarray) -> None:
+        """Write one result, but never over a file. The arguments have upstream's names."""
+        if file_path.exists():
+            raise FileExistsError(f"There is a result at {file_path} already. Choose another prediction_dir.")
+        source = self._source_of(file_path)
+        with open_stack(source, source) as image:
+            voxels, form, axes = image.calibrated(img), image.form, image.axes
+            if voxels.shape != image.shape or self._output_axes or not self._keeps_channels:
+                form = form.for_other_channels()
+                axes = self._output_axes or axes.replace("S", "C")
+                axes = axes if len(axes) == voxels.ndim else axes.replace("C", "")
+        if len(axes) != voxels.ndim:
+            axes = "Q" * voxels.ndim
+        if form.kind == "imagej":
+            # ImageJ takes planes without a name for slices.
+            axes = axes.replace("I", "Z")
+        # The array must come back from the file as upstream's would, even if the input's format cannot hold it so.
+        if not form.keeps_order(axes):
+            form = form.as_plain()
+        with staged(file_path.parent, file_path.name) as scratch:
+            form.write(scratch / file_path.name, voxels, axes)
