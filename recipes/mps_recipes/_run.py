@@ -23,6 +23,7 @@ from mps_ports.support import default_device, gpu_name, staged
 
 from ._folders import report_skipped, walk
 from ._inputs import METRICS, Inputs
+from ._progress import ProgressBar
 from ._quiet import quiet_frameworks
 from ._results_folder import ResultsFolder, locked
 from ._stopping import stoppable
@@ -190,6 +191,7 @@ class Run:
         """Return a progress bar, which draws only on a terminal and only while no other bar is open.
 
         Iterate over it, or use it in a ``with`` block and call ``update``. ``set_postfix`` shows values beside it.
+        If the output goes to a file, it prints a line every half minute.
 
         Args:
             items: What to iterate over, if anything.
@@ -198,7 +200,7 @@ class Run:
             unit: What one item is called, such as ``"epoch"``.
             leave: Whether the finished bar stays on the screen.
         """
-        return tqdm(items, description, total, leave, unit=unit, dynamic_ncols=True, disable=None)
+        return ProgressBar(items, description, total, unit, leave)
 
     @contextlib.contextmanager
     def file(self, name: str | Path) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+import types
 import warnings
 
 import pytest
@@ -29,6 +30,24 @@ def test_a_file_or_pipe_gets_the_steps_and_no_bars(run, capsys):
             bar.update()
             bar.set_postfix(loss=1)
     assert capsys.readouterr() == ("\n== Train\n", "")
+
+
+def test_a_file_gets_a_line_every_half_minute(run, capsys, monkeypatch):
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("mps_recipes._progress.time", clock)
+    with run:
+        for _ in run.progress(range(7), "Reading", unit="file"):
+            clock.now += 10
+        with run.progress(description="Training") as bar:
+            bar.reset(total=4)
+            bar.set_postfix(loss=0.5)
+            clock.now += 40
+            bar.update()
+    first, second, third = capsys.readouterr().out.splitlines()
+    assert first.startswith("Reading:  43% 3/7 [00:30<00:40")
+    assert "6/7" in second
+    assert third.startswith("Training:  25% 1/4")
+    assert "loss=0.5" in third
 
 
 def test_a_terminal_gets_one_bar_at_a_time(run, monkeypatch):
