@@ -21,7 +21,7 @@ from ._in_place import port
 from ._network.geometry import Geometry
 from ._prediction.datamodule import PlannedDataModule
 from ._prediction.hooks import predicts_in_tiles
-from ._prediction.writing import TiffWriter
+from ._prediction.writing import EXTENSION, TiffWriter
 from ._upstream import require_tiling_methods
 
 # Arrays or paths. With upstream's ``loading`` argument, a source may be anything that the user's loader reads.
@@ -126,7 +126,7 @@ class CAREamistMPS(CAREamist):
             channels = options.get("channels") or self.config.data_config.channels
             files, keeps_channels = files_in(pred_data, data_type), channels in (None, "all")
             writer = TiffWriter(files, folder, options.get("output_axes"), keeps_channels=keeps_channels)
-            options = options | {"write_type": "custom", "write_extension": ".tiff", "write_func": writer}
+            options = options | {"write_type": "custom", "write_extension": EXTENSION, "write_func": writer}
         has_target = options.get("pred_data_target") is not None
         if data_type == "zarr" and write_type in (None, "zarr") and as_paths(pred_data) and not has_target:
             # Within one call, upstream writes two successive arrays of the same name into the first one's result.

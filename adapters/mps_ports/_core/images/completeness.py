@@ -29,7 +29,9 @@ def require_all_pages(file: tifffile.TiffFile) -> None:
     if not file.pages:
         raise ValueError("it is cut short before its first page")
     _require_end_of_pages(file)
-    if (declared := (file.imagej_metadata or {}).get("images", 1)) > len(file.pages) * file.pages.first.samplesperpixel:
+    # In one file of an OME set, ImageJ's description counts the planes of all.
+    declared = file.imagej_metadata.get("images", 1) if file.is_imagej and not file.is_ome else 1
+    if declared > len(file.pages) * file.pages.first.samplesperpixel:
         raise ValueError(f"it lists only {len(file.pages)} of its {declared} pages. Save it as several smaller files")
 
 

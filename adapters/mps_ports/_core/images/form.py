@@ -112,6 +112,7 @@ class TiffForm:
     def as_plain(self) -> Self:
         """Return the form in the plain format, which takes any axes in any order."""
         metadata = {key: value for key, value in self.metadata.items() if isinstance(value, str | int | float)}
+        metadata |= ome.voxel_size(self.ome_xml) if self.ome_xml else {}
         return dataclasses.replace(self, kind="plain", metadata=metadata, tags=_without(self.tags, ("colormap",)))
 
     def write(self, path: Path, voxels: np.ndarray, axes: str) -> None:
@@ -134,6 +135,8 @@ class TiffForm:
             order = axes
         if self.kind == "imagej":
             order = "".join(sorted(axes, key="TZCYX".index))
+            # The labels follow the order of the planes.
+            metadata = metadata if order == axes else _without(metadata, ("Labels",))
             metadata = {key: value if key in _UNICODE_KEYS else _escaped(value) for key, value in metadata.items()}
         elif self.kind == "ome" and not samples:
             order = axes.replace("Y", "").replace("X", "") + "YX"

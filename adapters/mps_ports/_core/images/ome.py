@@ -37,6 +37,12 @@ def names_channels(xml: str) -> bool:
     return any(channel.getAttribute("Name") for channel in _root(xml).getElementsByTagNameNS("*", "Channel"))
 
 
+def voxel_size(xml: str) -> dict[str, str]:
+    """Return the attributes that give the size of a voxel and the time between frames, with their units."""
+    attributes = _root(xml).getElementsByTagNameNS("*", "Pixels")[0].attributes.items()
+    return {name: value for name, value in attributes if name.startswith(("PhysicalSize", "TimeIncrement"))}
+
+
 def merged(original: str, written: str) -> bytes:
     """Return the ``original`` description of one image, with its pixels stored as the ``written`` one says.
 

@@ -105,19 +105,16 @@ def _read_tiff_page(file: tifffile.TiffFile, path: Path, number: int) -> Picture
     page = file.pages[number]
     check_size(page.imagewidth, page.imagelength)
     require_whole_page(page)
-    if page.photometric not in (*_GREYS, PHOTOMETRIC.RGB):
-        # Pillow turns palettes, CMYK, YCbCr and Lab into RGB.
+    if page.photometric not in (*_GREYS, PHOTOMETRIC.RGB) or page.bitspersample in (1, 2, 4):
+        # Pillow turns fewer than 8 bits, palettes, CMYK, YCbCr and Lab into RGB.
         with _open_with_pillow(path) as image:
             return _read_frame(image, path, number)
     if page.photometric in _GREYS and page.samplesperpixel > 2:
         raise ValueError(f"its {page.samplesperpixel} channels are not marked as colours. Save it as RGB or as grey")
     pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
     pixels = _upright(pixels, page.tags.valueof("Orientation", 1))
-    if pixels.dtype.kind not in "bu" or pixels.itemsize > 1:
+    if pixels.dtype != np.uint8:
         return _deep_picture(pixels, page.photometric, file.pages.first.description)
-    pixels = pixels.astype(np.uint8, copy=False)
-    if page.bitspersample in range(1, 8):
-        pixels = (pixels * (255 / (2**page.bitspersample - 1))).round().astype(np.uint8)
     return Picture(~pixels if page.photometric == PHOTOMETRIC.MINISWHITE else pixels)
 
 

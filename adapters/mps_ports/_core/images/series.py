@@ -36,7 +36,7 @@ def main_image(file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
         raise ValueError(
             f"it is one file of a set that {master} describes. Join the set into one OME-TIFF file, as with bfconvert"
         )
-    images = [series for series in file.series if not file.is_ome or _has_planes_in(file, series)]
+    images = [series for series in file.series if not file.is_ome or _has_planes_in(file, series)] or file.series
     largest = max(images, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
     images = [series for series in images if not _is_thumbnail(series, largest)]
     layouts = {(series.axes, series.shape, series.dtype) for series in images}

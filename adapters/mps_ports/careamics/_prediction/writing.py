@@ -5,9 +5,12 @@ import os
 from pathlib import Path
 
 import numpy as np
+from careamics.lightning.callbacks.prediction.file_path_utils import create_write_file_path
 
 from ..._core.files import staged
 from ..._core.images.stacks import open_stack
+
+EXTENSION = ".tiff"
 
 
 class TiffWriter:
@@ -23,13 +26,13 @@ class TiffWriter:
     def __init__(self, sources: list[Path], folder: Path, output_axes: str | None, *, keeps_channels: bool) -> None:
         self._folder, self._output_axes, self._keeps_channels = folder, output_axes, keeps_channels
         self._base = Path(os.path.commonpath([source.absolute().parent for source in sources] or [folder]))
-        self._sources_by_stem = collections.defaultdict(list)
+        self._sources_by_name = collections.defaultdict(list)
         for source in sources:
-            self._sources_by_stem[source.stem].append(source)
+            self._sources_by_name[create_write_file_path(folder, source, EXTENSION).name].append(source)
 
     def _source_of(self, result: Path) -> Path:
-        """Upstream gives a result its input's stem, and the subfolders below the folder that all inputs share."""
-        alike, parent = self._sources_by_stem[result.stem], self._base / result.parent.relative_to(self._folder)
+        """Later releases of upstream keep the subfolders below the folder that all inputs share."""
+        alike, parent = self._sources_by_name[result.name], self._base / result.parent.relative_to(self._folder)
         return next((source for source in alike if source.absolute().parent == parent), alike[0])
 
     def __call__(self, file_path: Path, img: np.ndarray) -> None:

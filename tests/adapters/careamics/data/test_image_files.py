@@ -32,22 +32,23 @@ def expected(careamist):
 
 
 def test_each_result_has_the_form_of_its_input(careamist, expected, tmp_path):
+    pytest.importorskip("careamics", "0.3.5")
     (folder := tmp_path / "in").mkdir()
     labels = [f"plane é{number}" for number in range(8)]
     imagej = {"axes": "ZYX", "spacing": 0.29, "unit": "um", "Labels": labels, "cf": 0, "c0": 5.0, "c1": 2.0}
     tifffile.imwrite(folder / "a.tif", VOXELS.astype("uint16"), imagej=True, resolution=(4, 5), metadata=imagej)
     ome = {"axes": "ZYX", "PhysicalSizeZ": 0.5, "Channel": {"Name": "DAPI"}}
-    tifffile.imwrite(folder / "b.ome.tif", VOXELS, metadata=ome)
+    tifffile.imwrite(folder / "b.tif", VOXELS, ome=True, metadata=ome)
     tifffile.imwrite(folder / "c.tif", VOXELS, resolution=(2, 2), metadata={"sample": "wing"})
     (folder / "._a.tif").write_text("not an image")
     careamist.predict_to_disk(folder, prediction_dir=tmp_path / "out", **ZYX)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.tiff", "b.ome.tiff", "c.tiff"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.tiff", "b.tiff", "c.tiff"]
     with tifffile.TiffFile(tmp_path / "out/a.tiff") as file:
         # Upstream's stitching moves a few results by one step of float32.
         np.testing.assert_allclose(file.asarray(), 2 * expected + 5, rtol=5e-7)
         assert (file.imagej_metadata["spacing"], file.imagej_metadata["Labels"]) == (0.29, labels)
         assert (file.pages.first.resolution, "cf" in file.imagej_metadata) == ((4, 5), False)
-    with tifffile.TiffFile(tmp_path / "out/b.ome.tiff") as file:
+    with tifffile.TiffFile(tmp_path / "out/b.tiff") as file:
         np.testing.assert_allclose(file.asarray(), expected, rtol=5e-7)
         pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
         assert (pixels["PhysicalSizeZ"], pixels["Channel"]["Name"]) == (0.5, "DAPI")
@@ -111,7 +112,8 @@ def test_only_the_full_level_of_a_pyramid_is_denoised(careamist, expected, tmp_p
         for level, values in enumerate([voxels, voxels[:, ::2, ::2]]):
             names = {"dimension_names": list("zyx")} if zarr_format == 3 else {}
             group.create_array(str(level), shape=values.shape, dtype="float32", **names)[:] = values
-    careamist.predict_to_disk(tmp_path / "in", data_type="zarr", write_type="zarr", prediction_dir=tmp_path / "out")
+    options = {"data_type": "zarr", "write_type": "zarr", "in_memory": False}
+    careamist.predict_to_disk(tmp_path / "in", **options, prediction_dir=tmp_path / "out")
     first, second = (zarr.open_group(tmp_path / f"out/{name}_output.zarr", path=group_path, mode="r") for name in "ab")
     assert (list(first.array_keys()), first.metadata.zarr_format) == (["0"], zarr_format)
     assert first.attrs.asdict() == second.attrs.asdict() == attributes(levels[:1])
