@@ -177,9 +177,9 @@ def test_yolox_eval_and_demo_leave_a_training_whole_and_none_of_their_own_stale_
         assert recipe("yolox-eval", "--data=data", *options) is None
         assert recipe("yolox-demo", f"--path=data/val2017/000{number}.png", *options) is None
     assert Path("out/metrics-of-yolox-train.json").read_text() == training
-    assert [path.name for path in Path("out/annotated").iterdir()] == ["0002.png.png"]
+    assert [path.name for path in Path("out/annotated").iterdir()] == ["0002.png"]
     assert Path("out/earlier-runs/1/ap_by_class.csv").exists()
-    assert Path("out/earlier-runs/2/annotated/0001.png.png").exists()
+    assert Path("out/earlier-runs/2/annotated/0001.png").exists()
 
 
 def test_a_checkpoint_names_no_device_and_refuses_other_content(recipe, command, mps):

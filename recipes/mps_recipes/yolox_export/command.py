@@ -1,6 +1,8 @@
 """``mps-recipes yolox-export``."""
 
 import enum
+import logging
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -45,6 +47,9 @@ def yolox_export(
     with Run("yolox-export", quick=False, device="cpu", out=out, seed=0, inputs=[weights], outputs=outputs) as run:
         name, weights = model_and_weights(model, weights)
         detector = Detector(name, weights=weights, class_names=class_name or None, size=size, device=run.device)
+        # The exporters list the parts of themselves that they do not use. The run restores both settings at its end.
+        logging.disable(logging.WARNING)
+        warnings.simplefilter("ignore", FutureWarning)
         for file in files:
             with run.step(f"Write {file}"), run.file(file) as path:
                 detector.export(path)

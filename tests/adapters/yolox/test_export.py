@@ -18,7 +18,6 @@ from mps_ports.yolox import Detector, letterbox, read_rgb
 from mps_recipes.__main__ import main
 
 NAMES = ["a,b", '"Жé"', "007"]
-needs_core_ml = pytest.mark.skipif(torch.__version__ >= "2.16", reason="coremltools needs TorchScript")
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +71,6 @@ def test_the_recipes_onnx_file_detects_what_we_detect(weights, rgb, mps, tmp_pat
         assert_same_detections(run_onnx, path, detector, rgb, channels=slice(None))
 
 
-@needs_core_ml
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:coremltools")
 def test_core_ml_converts_and_leaves_the_detector_as_it_was(weights, rgb, mps, tmp_path):
     coremltools = pytest.importorskip("coremltools")
@@ -92,7 +90,6 @@ def test_core_ml_converts_and_leaves_the_detector_as_it_was(weights, rgb, mps, t
     np.testing.assert_array_equal(detector(rgb).boxes, before.boxes)
 
 
-@needs_core_ml
 @pytest.mark.skipif(sys.platform != "darwin", reason="Core ML runs only on a Mac")
 def test_core_ml_detects_what_we_detect(weights, rgb, tmp_path):
     (detector := Detector(weights, device="cpu")).export(tmp_path / "model.mlpackage")
