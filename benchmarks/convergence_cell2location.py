@@ -6,10 +6,7 @@ The op core is driven directly, from upstream's priors and starting values. The 
 
 --lymph-node takes the output folder of `mps-recipes lymph-node`, for which one epoch of the mapping is enough.
 
---starmap takes a folder with five files from github.com/az7jh2/SDePER_Analysis (MIT licence, commit c96136c). They hold
-STARmap's cells of the mouse visual cortex (Wang et al. 2018), pooled on a grid into 581 spots of known composition:
-  Simulation/Generate_simulation_data/sim_spatial_spot_{nUMI,ncell,true_prop}.csv
-  Simulation/Run_SDePER_on_simulation_data/Scenario_1/ref_spatial/STARmap_cell_{nUMI,celltype}.csv
+--starmap takes a folder with public data of known composition. _known_slides.py names its files.
 
 Each fast run is compared with the default run of the same seed, and must meet these targets:
   Its loss, as a mean over many draws, is at most 0.1% higher.
@@ -29,11 +26,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import anndata
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from _known_slides import KnownSlide, draw_counts, generated, related_signatures, starmap
 from _run import Run, argument_parser
 from _timing import MISSED
 from mps_ops import cell2location, svi
@@ -95,33 +94,15 @@ def regression_case(counts: np.ndarray, categories: np.ndarray, truth: np.ndarra
     return Case(model, counts, start, SIGNATURES, truth, 2500, 250, long_epochs)
 
 
-def related_signatures(random: np.random.Generator, types: int, genes: int) -> np.ndarray:
-    """Return signatures in families of four, within which they correlate at about 0.95."""
-    families = random.lognormal(0, 0.8, (-(-types // 4), genes)) * random.lognormal(0, 1.5, genes)
-    signatures = families[np.arange(types) // 4] * random.lognormal(0, 0.3, (types, genes))
-    return signatures * (2500 / signatures.sum(1, keepdims=True))
-
-
-def draw_counts(random: np.random.Generator, mean: np.ndarray) -> np.ndarray:
-    """Return negative binomial counts, with a dispersion for each gene."""
-    dispersion = random.lognormal(2.5, 0.7, mean.shape[1])
-    return random.negative_binomial(dispersion, dispersion / (dispersion + mean)).astype(np.int32)
+def known_case(slide: KnownSlide, device: torch.device) -> Case:
+    """Return the mapping of a slide whose composition is known."""
+    return mapping_case(slide.counts, slide.signatures, slide.batches, slide.cells, slide.truth, device)
 
 
 def generated_slide(
     spots: int, genes: int, types: int, cells: float, counts_per_spot: float, batches: int, device: torch.device
 ) -> Case:
-    """Return a slide of whole cells, whose spots mix ten zones, and whose batches differ up to threefold in depth."""
-    random = np.random.default_rng(0)
-    signatures = related_signatures(random, types, genes)
-    zones = random.dirichlet(np.full(types, 0.3), 10)
-    expected = random.dirichlet(np.full(10, 0.2), spots) @ zones * random.gamma(10, cells / 10, (spots, 1))
-    truth, batch = random.poisson(expected), np.arange(spots) * batches // spots
-    detection = random.gamma(20, 1 / 20, (spots, 1)) * np.geomspace(1, 3, batches)[batch, None]
-    background = random.gamma(2, 0.01 * cells, (batches, genes)) * signatures.mean(0)
-    mean = (truth @ signatures * random.gamma(4, 1 / 4, genes) + background[batch]) * detection
-    counts = draw_counts(random, mean * (counts_per_spot / mean.sum(1).mean()))
-    return mapping_case(counts, signatures, batch, cells, truth, device)
+    return known_case(generated(spots, genes, types, cells, counts_per_spot, batches), device)
 
 
 def generated_reference(cells: int, genes: int, types: int, device: torch.device) -> Case:
@@ -136,8 +117,6 @@ def generated_reference(cells: int, genes: int, types: int, device: torch.device
 
 def lymph_node(folder: Path, device: torch.device) -> Case:
     """Return the mapping that the recipe ran."""
-    import anndata
-
     slide, signatures = anndata.read_h5ad(folder / "spatial.h5ad"), pd.read_csv(folder / "signatures.csv", index_col=0)
     counts, batches = slide.to_df().to_numpy(np.int32), slide.obs["_scvi_batch"].to_numpy(np.int64)
     return mapping_case(counts, signatures.loc[slide.var_names].to_numpy().T, batches, 30, None, device)
@@ -145,25 +124,10 @@ def lymph_node(folder: Path, device: torch.device) -> Case:
 
 def lymph_node_reference(folder: Path, device: torch.device) -> Case:
     """Return the regression that the recipe ran."""
-    import anndata
-
     cells = anndata.read_h5ad(folder / "reference.h5ad")
     columns = [cells.obs[["_scvi_labels", "_scvi_batch"]], cells.obsm.get("_scvi_extra_categorical_covs")]
     categories = pd.concat(columns, axis=1).to_numpy(np.int64)
     return regression_case(cells.to_df().to_numpy(np.int32), categories, None, device)
-
-
-def starmap(folder: Path, device: torch.device) -> Case:
-    """Return the mapping of the pooled spots, with each type's mean cell as its signature."""
-
-    def read(name: str) -> pd.DataFrame:
-        return pd.read_csv(folder / f"{name}.csv", index_col=0)
-
-    counts = read("sim_spatial_spot_nUMI")
-    truth = read("sim_spatial_spot_true_prop").mul(read("sim_spatial_spot_ncell")["nCell"], axis=0).loc[counts.index]
-    means = read("STARmap_cell_nUMI").groupby(read("STARmap_cell_celltype")["celltype"]).mean()
-    signatures, batches = means.loc[truth.columns, counts.columns].to_numpy(), np.zeros(len(counts), np.int64)
-    return mapping_case(counts.to_numpy(), signatures, batches, 3, truth.to_numpy(), device)
 
 
 GENERATED: dict[str, Callable[[torch.device], Case]] = {
@@ -240,12 +204,15 @@ class Trainer:
     def fast(self, seed: int, batch_size: int | None, max_epochs: int | None = None) -> tuple[Result, int]:
         """Train with the fast optimiser, and return its epochs too. Its draws are not those of a default run."""
         rows = len(self._model.keys)
-        schedule = svi.Schedule.for_model(self._model, math.ceil(rows / (batch_size or rows)), max_epochs)
+        steps, depth = math.ceil(rows / (batch_size or rows)), self.case.counts.sum() / rows
+        schedule = svi.Schedule.for_model(self._model, steps, max_epochs, depth)
         fit = self._new_fit(svi.FastAdam(schedule), self.case.start)
-        random, generator = np.random.default_rng(seed), torch.Generator(self._model.device).manual_seed(100 + seed)
+        random, generator = np.random.default_rng(seed), torch.Generator(self._model.device)
         while not schedule.is_finished(fit.state.steps):
+            epoch = fit.state.steps // steps
+            generator.manual_seed(10_000 * (1 + seed) + epoch // 2)
             for minibatch in self._epoch(batch_size, random):
-                fit.state.noise.normal_(generator=generator)
+                fit.state.noise.normal_(generator=generator).mul_((-1) ** epoch)
                 fit.step(minibatch)
                 if fit.is_full or schedule.needs_losses(fit.state.steps):
                     schedule.record(fit.read_losses())
@@ -344,7 +311,7 @@ def main() -> None:
         builders["lymph-node"] = functools.partial(lymph_node, options.lymph_node)
         builders["lymph-node-reference"] = functools.partial(lymph_node_reference, options.lymph_node)
     if options.starmap:
-        builders["starmap"] = functools.partial(starmap, options.starmap)
+        builders["starmap"] = functools.partial(known_case, starmap(options.starmap))
     if options.keep:
         options.keep.mkdir(parents=True, exist_ok=True)
 

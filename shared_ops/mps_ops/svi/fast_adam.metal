@@ -8,7 +8,9 @@ kernel void svi_fast_adam(device float* parameters, device float* previous, devi
                           device float* second_moments, device const float* grad_logs, device const float* weights,
                           device const float* noise, device const float* latest_loss, constant long& count,
                           constant long& local_count, constant float& local_step, constant float& local_second_rate,
-                          constant float& global_step, constant float& global_second_rate, constant float& first_rate,
+                          constant float& global_step, constant float& global_second_rate,
+                          constant float& location_first_rate, constant float& scale_first_rate,
+                          constant float& halving_scale, constant float& scale_share,
                           constant float& clip, constant float& epsilon, uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
   const uint scale_id = uint(count) + id;
@@ -32,7 +34,7 @@ kernel void svi_fast_adam(device float* parameters, device float* previous, devi
       float2(grad_location, fast::divide(grad_location * (normal - scale), 1.0f + precise::exp(-before.y)));
 
   const bool is_local = id < uint(local_count);
-  const float step = is_local ? local_step : global_step;
+  const float step = fast::divide((is_local ? local_step : global_step) * halving_scale, halving_scale + scale);
   const float second_rate = is_local ? local_second_rate : global_second_rate;
   float after[2];
 #pragma unroll
@@ -41,11 +43,13 @@ kernel void svi_fast_adam(device float* parameters, device float* previous, devi
     // The first gradient has no limit. Unlike clamp, this lets a NaN through, so that the next loss reports it.
     const float limit = clip * precise::sqrt(second_moments[i]);
     const float clipped = limit > 0.0f && fabs(grad[k]) > limit ? (grad[k] > 0.0f ? limit : -limit) : grad[k];
+    const float first_rate = k == 0 ? location_first_rate : scale_first_rate;
     const float first = first_moments[i] + first_rate * (clipped - first_moments[i]);
     const float second = second_moments[i] + second_rate * (clipped * clipped - second_moments[i]);
     first_moments[i] = first;
     second_moments[i] = second;
-    after[k] = before[k] - step * fast::divide(first, precise::sqrt(second) + epsilon);
+    const float nesterov = first + first_rate * (clipped - first), share = k == 0 ? 1.0f : scale_share;
+    after[k] = before[k] - share * step * fast::divide(nesterov, precise::sqrt(second) + epsilon);
   }
   const float new_scale = special::softplus(after[1]);
   parameters[id] = after[0] - 0.5f * (new_scale - scale) * (new_scale + scale);

@@ -69,7 +69,12 @@ def test_the_gradient_is_the_elbos_on_average():
         state.noise, state.steps = nodes, 1
         gradient.of_logs.copy_(torch.autograd.grad(log_density(logs).sum(), logs)[0])
         svi.FastAdam(svi.Schedule.for_model(model)).update(state, gradient, kernel=False)
-        assert relative_error(state.first_moments @ weights / (1 - fast_adam._BETA1), expected) < 1e-6
+        assert (
+            relative_error(
+                state.first_moments @ weights / torch.tensor(fast_adam._FIRST_RATES, dtype=torch.float64), expected
+            )
+            < 1e-6
+        )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -79,9 +84,9 @@ def test_it_finds_the_best_guide_of_gamma_distributions_however_sparse(seed):
 
     def largest_errors(make_optimiser):
         model, state, gradient = vectors(len(concentration))
-        schedule, generator = svi.Schedule.for_model(model, max_epochs=1500), torch.Generator().manual_seed(seed)
+        schedule, generator = svi.Schedule.for_model(model, max_epochs=880), torch.Generator().manual_seed(seed)
         state.parameters[1] = math.log(math.expm1(0.1))
-        for state.steps in range(1, 1501):
+        for state.steps in range(1, 881):
             state.noise.normal_(generator=generator)
             logs = state.parameters[0] + softplus(state.parameters[1]) * state.noise
             gradient.of_logs.copy_(concentration - rate * logs.exp())
@@ -154,10 +159,10 @@ def test_one_wild_gradient_does_not_freeze_a_parameter(device):
     model, state, gradient = vectors(1, device=device, dtype=torch.float32)
     optimiser = svi.FastAdam(svi.Schedule.for_model(model))
     state.second_moments.fill_(1)
-    state.steps = 700
+    state.steps = 220
     gradient.of_logs.fill_(1e30)
     optimiser.update(state, gradient, kernel=True)
-    assert state.second_moments.sqrt().cpu().flatten().tolist() == pytest.approx([10.05, 10.05], abs=0.01)
+    assert state.second_moments.sqrt().cpu().flatten().tolist() == pytest.approx([14.26, 14.26], abs=0.01)
 
 
 def test_a_step_costs_what_adams_does_and_never_waits(mps, simulate):
@@ -178,6 +183,9 @@ def test_a_step_costs_what_adams_does_and_never_waits(mps, simulate):
     ("right", "wrong"),
     [
         ("grad_location * (normal - scale)", "grad_location * normal"),
+        ("nesterov, precise", "first, precise"),
+        ("halving_scale + scale", "halving_scale + before.y"),
+        ("k == 0 ? location_first_rate : scale_first_rate", "location_first_rate"),
         ("limit > 0.0f &&", "limit < 0.0f &&"),
         ("id < uint(local_count)", "id <= uint(local_count)"),
         ("parameters[scale_id] = previous[scale_id];", ""),

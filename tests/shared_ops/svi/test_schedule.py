@@ -25,33 +25,39 @@ def follow(schedule, loss_of_step):
 
 
 def falling_until(last_step):
-    return lambda step: 1000 - 0.1 * min(step, last_step)
+    return lambda step: 1000 * 0.999 ** min(step, last_step)
 
 
 @pytest.mark.parametrize(
     ("level_from", "epochs", "waits"),
-    [(0, 1500, [750]), (850, 2100, [750, 850, 950, 1050]), (10_000, 3000, [*range(750, 1500, 100)])],
+    [(0, 880, [220]), (230, 1000, [220, 230, 240, 250]), (10_000, 3000, [*range(220, 750, 10)])],
 )
-def test_the_run_is_twice_as_long_as_the_loss_takes_to_level_off(level_from, epochs, waits):
+def test_the_run_is_four_times_as_long_as_the_loss_takes_to_level_off(level_from, epochs, waits):
     rates, actual_waits = follow(Schedule.for_model(WITH_ROWS), falling_until(level_from))
     assert (len(rates), actual_waits) == (epochs, waits)
-    expected = np.interp(np.arange(1, epochs + 1), [0, 50, epochs / 2, epochs], [0, 1, 1, 0.01])
+    expected = np.interp(np.arange(1, epochs + 1), [0, 8, epochs / 4, epochs], [0, 1, 1, 0.01])
     np.testing.assert_allclose(rates, expected)
 
 
+@pytest.mark.parametrize(("depth", "epochs"), [(0, 240), (290, 240), (900, 420), (20_000, 880)])
+def test_fewer_counts_in_a_row_shorten_the_run(depth, epochs):
+    assert len(follow(Schedule.for_model(WITH_ROWS, depth=depth), lambda step: 5.0)[0]) == epochs
+    assert len(follow(Schedule.for_model(WITHOUT_ROWS, depth=depth), lambda step: 5.0)[0]) == 880
+
+
 def test_a_few_wild_losses_do_not_look_like_a_level_loss():
-    rates, _ = follow(Schedule.for_model(WITH_ROWS), lambda step: 1000 - 0.1 * step + 1e9 * (step % 97 == 0))
+    rates, _ = follow(Schedule.for_model(WITH_ROWS), lambda step: 1000 * 0.999**step + 1e9 * (step % 7 == 0))
     assert len(rates) == 3000
 
 
-@pytest.mark.parametrize(("model", "max_epochs", "epochs"), [(WITH_ROWS, 3000, 1500), (WITHOUT_ROWS, 100, 50)])
+@pytest.mark.parametrize(("model", "max_epochs", "epochs"), [(WITH_ROWS, 3000, 880), (WITHOUT_ROWS, 100, 32)])
 def test_minibatches_shorten_the_run_only_if_every_step_updates_every_parameter(model, max_epochs, epochs):
     schedule = Schedule.for_model(model, steps_per_epoch=30)
     rates, _ = follow(schedule, lambda step: 5.0)
     assert (schedule.max_epochs, len(rates)) == (max_epochs, 30 * epochs)
 
 
-@pytest.mark.parametrize("max_epochs", [1, 2, 75, 1500])
+@pytest.mark.parametrize("max_epochs", [1, 2, 75, 880])
 def test_a_short_run_takes_all_its_epochs_and_never_waits(max_epochs):
     rates, waits = follow(Schedule.for_model(WITH_ROWS, 3, max_epochs), lambda step: 5.0)
     assert (len(rates), waits, max(rates), rates[-1]) == (3 * max_epochs, [], 1, 0.01)
@@ -73,8 +79,8 @@ def test_neither_checkpoints_nor_early_reads_change_the_rates(steps_per_epoch, l
 
 
 def test_a_step_that_depends_on_unrecorded_losses_is_refused():
-    with pytest.raises(RuntimeError, match="step 751 depends on the earlier losses"):
-        Schedule.for_model(WITH_ROWS).rate(751)
+    with pytest.raises(RuntimeError, match="step 221 depends on the earlier losses"):
+        Schedule.for_model(WITH_ROWS).rate(221)
 
 
 @pytest.mark.parametrize(("arguments", "message"), [((0,), "one step"), ((1, 0), "max_epochs"), ((1, -1), "not -1")])

@@ -120,10 +120,12 @@ class DistributedStep(Cell2locationStep):
         self._shared_generator = torch.Generator()
         self._agree()
 
-    def on_train_epoch_start(self) -> None:
-        seed = self.rows.epoch_seed
+    def _seed_noise(self, seed: int) -> None:
         self._shared_generator.manual_seed(seed)
         self._generator.manual_seed(int(np.random.default_rng([seed, self._processes.rank]).integers(2**63)))
+
+    def on_train_epoch_start(self) -> None:
+        super().on_train_epoch_start()
         if not self.reads_late:
             self._agree()
 

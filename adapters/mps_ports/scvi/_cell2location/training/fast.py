@@ -20,6 +20,7 @@ class FastRun:
         model: The op core's version of the model.
         steps_per_epoch: The number of minibatches in an epoch.
         max_epochs: The most epochs in total, or None for the schedule's default.
+        depth: The mean of the rows' total counts.
         checkpoint: The state in the checkpoint that the run resumes from. It is empty for a new run.
 
     Raises:
@@ -27,11 +28,16 @@ class FastRun:
     """
 
     def __init__(
-        self, model: svi.CountModel, steps_per_epoch: int, max_epochs: int | None, checkpoint: dict[str, Any]
+        self,
+        model: svi.CountModel,
+        steps_per_epoch: int,
+        max_epochs: int | None,
+        depth: float,
+        checkpoint: dict[str, Any],
     ) -> None:
-        self.schedule = svi.Schedule.for_model(model, steps_per_epoch, max_epochs)
+        self.schedule = svi.Schedule.for_model(model, steps_per_epoch, max_epochs, depth)
         if checkpoint:
-            earlier = svi.Schedule(**checkpoint["schedule"])
+            earlier = dataclasses.replace(self.schedule, **checkpoint["schedule"])
             if earlier.steps_per_epoch != steps_per_epoch:
                 raise ValueError("The checkpoint's fast run had another batch_size. Use that, or a new checkpoint_dir.")
             self.schedule = earlier.with_max_epochs(self.schedule.max_epochs)

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from pyro.infer import Trace_ELBO
+from scvi import REGISTRY_KEYS
 from scvi.dataloaders import DataSplitter
 from scvi.model.base import BaseModelClass, PyroJitGuideWarmup
 from scvi.train import PyroTrainingPlan, TrainRunner
 
 from ...._core.fallback import NotCovered, PortWarning, require_covered
+from ..._all_models.counts import row_totals
 from ..._traced_step.runner import is_long_enough, traced_step
 from ..._training.callbacks import CallbackAccess, callback_access
 from ..._training.history import history_so_far, joined_history, with_throttled_bar
@@ -162,7 +164,8 @@ class Cell2locationRunner(StepRunner):
         rows, fast = SeededSampler(splitter, description, self._seed()), None
         if self._options.fast:
             saved = self._checkpoints.saved if self._checkpoints else {}
-            fast = FastRun(description, len(rows), self._options.fast_max_epochs, saved)
+            depth = float(row_totals(model.adata_manager.get_from_registry(REGISTRY_KEYS.X_KEY)).mean())
+            fast = FastRun(description, len(rows), self._options.fast_max_epochs, depth, saved)
             trainer.fit_loop.max_epochs = fast.epochs_in_this_call
         kept.insert(kept.index(self._guard), AfterCallbacks())
         trainer.callbacks = [BeforeCallbacks(), *kept]

@@ -177,7 +177,12 @@ class Cell2locationStep(Step):
 
     def on_train_epoch_start(self) -> None:
         if self._fit:
-            self._generator.manual_seed(self.rows.epoch_seed)
+            # In a fast run, an epoch takes the last one's noise with the other sign. Much of their error then cancels.
+            seed, self._is_antithetic = divmod(self.rows.epoch_seed, 2 if self.fast else 1)
+            self._seed_noise(seed)
+
+    def _seed_noise(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
 
     def _check_callbacks_changes(self, fit: svi.Fit) -> None:
         """Take over the optimiser's settings, and raise ``NotCovered`` after a change that only Pyro would respect."""
@@ -220,6 +225,8 @@ class Cell2locationStep(Step):
         if not (fit := self._fit):
             return self.upstream.training_step(batch, batch_idx)
         self._draw_noise(fit)
+        if self._is_antithetic:
+            fit.state.noise.neg_()
         self._step(fit, batch.minibatch)
         self.plan.optimizers().step()
         if self.reads_late:

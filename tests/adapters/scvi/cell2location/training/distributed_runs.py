@@ -108,7 +108,7 @@ def regression():
 
 def fast():
     """The loss counts as level at the first look, so both runs must end after six epochs."""
-    with mock.patch.multiple(schedule, _FIRST_CHECK_UPDATES=3, _WINDOW_UPDATES=1, _LEVEL_SHARE=9.0):
+    with mock.patch.multiple(schedule, _HOLD_LIMITS=(3, 3), _RUN_OVER_HOLD=2, _WINDOW_UPDATES=1, _LEVEL_SHARE=9.0):
         return alone_and_shared(Cell2locationMPS, 50, fast=True, lr=0.002, batch_size=7)
 
 

@@ -1,5 +1,7 @@
 """``train(fast=True)``. The op core's tests show that its optimiser finds the optimum; these show how it is run."""
 
+import itertools
+
 import numpy as np
 import pyro
 import pytest
@@ -18,7 +20,7 @@ each_model = pytest.mark.parametrize("cls", STOCK)
 @pytest.fixture
 def level_at_epoch_four(monkeypatch):
     """The first look at the losses comes after four updates, and finds them level."""
-    for name, value in {"_FIRST_CHECK_UPDATES": 4, "_WINDOW_UPDATES": 2, "_LEVEL_SHARE": 9.0}.items():
+    for name, value in {"_HOLD_LIMITS": (4, 4), "_RUN_OVER_HOLD": 2, "_WINDOW_UPDATES": 2, "_LEVEL_SHARE": 9.0}.items():
         monkeypatch.setattr(schedule, name, value)
 
 
@@ -55,6 +57,22 @@ def test_it_stops_once_the_loss_has_levelled_off(build, level_at_epoch_four, cls
 )
 def test_the_limit_on_epochs(build, cls, options, limit):
     assert trained(build, cls, fast=True, max_steps=1, **options).trainer.max_epochs == limit
+
+
+def test_the_slides_depth_sets_the_first_look_at_the_losses(build, adata, tmp_path):
+    adata.X = adata.X * 10
+    trained(build, Cell2locationMPS, fast=True, max_steps=1, checkpoint_dir=tmp_path)
+    schedule = torch.load(tmp_path / "model.pt", weights_only=False)["attr_dict"]["checkpoint_"]["schedule"]
+    assert schedule["first_check"] == np.ceil(3.5 * np.sqrt(adata.X.sum() / adata.n_obs))
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_only_a_fast_run_takes_its_noise_in_opposite_pairs(build, monkeypatch, fast):
+    noises, step = [], svi.Fit.step
+    monkeypatch.setattr(svi.Fit, "step", lambda fit, rows: (noises.append(fit.state.noise.clone()), step(fit, rows)))
+    trained(build, Cell2locationMPS, 5, fast=fast, accelerator="cpu")
+    pairs = [torch.equal(one, -other) for one, other in itertools.pairwise(noises[-5:])]
+    assert pairs in ([[True, False] * 2, [False, True] * 2] if fast else [[False] * 4])
 
 
 def test_no_step_waits_for_the_device(build, simulate):
