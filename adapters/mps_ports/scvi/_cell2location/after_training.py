@@ -43,6 +43,17 @@ def _unique_rows(adata: AnnData) -> Iterator[None]:
             adata.obs_names = names
 
 
+def epochs_trained(model: Any) -> int:
+    """Return the number of epochs in the model's history."""
+    return len((model.history_ or {}).get("elbo_train", ()))
+
+
+def on_own_device(model: Any) -> dict[str, Any]:
+    """Return the arguments with which a method of the model leaves it on its device."""
+    device = model.device
+    return {"accelerator": device.type, "device": [device.index] if device.index else "auto"}
+
+
 def export_posterior(upstream: Method, model: Any, /, *args: Any, **kwargs: Any) -> AnnData:
     """Check the names by which upstream matches the posterior with ``adata``, before any sampling."""
     require_same_data(model)
@@ -62,14 +73,14 @@ def export_posterior(upstream: Method, model: Any, /, *args: Any, **kwargs: Any)
                 stack.enter_context(_unique_rows(data))
         stack.enter_context(_storable_cell_types(model))
         result = upstream(model, *args, **kwargs)
+    model._exported_at_epoch = epochs_trained(model)
     result.uns[call.arguments["export_slot"]]["obs_names"] = model.adata.obs_names.tolist()
     return result
 
 
 def _quantile(model: Any, level: float) -> dict[str, np.ndarray]:
     """Return a quantile of the posterior, and leave the model on its device."""
-    device = model.device
-    return model.posterior_quantile(q=level, accelerator=device.type, device=[device.index] if device.index else "auto")
+    return model.posterior_quantile(q=level, **on_own_device(model))
 
 
 def plot_qc(upstream: Method, model: Any, /, summary_name: str = "means", *args: Any, **kwargs: Any) -> Any:
@@ -104,6 +115,6 @@ def plot_spatial_qc(upstream: Method, model: Any, /) -> Any:
 
 
 def plot_history(upstream: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if "elbo_train" not in (model.history_ or ()):
+    if not epochs_trained(model):
         raise RuntimeError("The model has no history to plot. Call train first.")
     return upstream(model, *args, **kwargs)

@@ -13,6 +13,7 @@ from .._all_models.counts import check_counts, row_totals
 from .base import Cell2locationBase, finish_class
 from .pyro_models import StockLocationModel, StockReferenceModel, StockWTAModel, class_to_build
 from .validation import check_signatures, checked_cells
+from .verdict.mapping import Verdict, verdict
 
 
 class Cell2locationMPS(Cell2locationBase, Cell2location):
@@ -103,6 +104,20 @@ class Cell2locationMPS(Cell2locationBase, Cell2location):
         kwargs.update(max_epochs=max_epochs, batch_size=batch_size, train_size=train_size, lr=lr)
         kwargs.update(num_particles=num_particles, scale_elbo=scale_elbo)
         self._train(kwargs, fused, fast, checkpoint_dir, checkpoint_seconds)
+
+    def check_fit(self) -> Verdict:
+        """Check whether the mapping can be trusted.
+
+        Returns:
+            The verdict, which prints as a line for each check. Its ``checks`` are named ``converged``, ``signatures``,
+            ``unexplained``, ``depth`` and ``scale``, and each has ``ok`` and a ``text`` that says what to do. If
+            ``unexplained`` fails, ``unexplained_genes`` names the genes, and ``excess`` has their counts over the
+            fit's at each location.
+
+        Raises:
+            RuntimeError: If the model has not been trained.
+        """
+        return verdict(self)
 
 
 class RegressionModelMPS(Cell2locationBase, RegressionModel):
