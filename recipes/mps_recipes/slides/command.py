@@ -150,7 +150,9 @@ def cell2location(
         earlier = results.earlier_run(run, checkpoints, checkpoint)
         if fast is None:
             fast = name != "lymph-node" if earlier.is_fast is None else earlier.is_fast
-        settings, slides = settings._replace(fast=fast), slides._replace(is_resumed=earlier.has_mapping)
+        pace = training.FAST_REFERENCE_PACE if fast and not (quick or reference_epochs) else 1
+        settings = settings._replace(fast=fast, reference_pace=pace)
+        slides = slides._replace(is_resumed=earlier.has_mapping)
         with run.step("Read the data"):
             inputs = data.load(slides, cells, quick=quick)
         tutorial.main(run, inputs, settings, wanted, checkpoints, checkpoint)

@@ -13,6 +13,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.collections import EllipseCollection
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.patches import Patch
+from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from scipy import sparse
 from scipy.spatial import KDTree
 
@@ -37,10 +38,14 @@ class SlideMap:
         name: The slide's name.
         xy: The coordinates, of shape (locations, 2). As in an image, y runs downwards.
         library: Space Ranger's images and scale factors.
+        microns_per_unit: The length of one unit of the coordinates, if it is known. The maps then get a scale bar.
     """
 
-    def __init__(self, name: str, xy: np.ndarray, library: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, xy: np.ndarray, library: dict[str, Any], microns_per_unit: float | None = None
+    ) -> None:
         self._name, self._xy, self._picture = name, xy.astype(float), _picture(library)
+        self._microns_per_unit = microns_per_unit
         # A spot is drawn as wide as the usual distance to its nearest neighbour, if there is such a distance.
         distances, _ = KDTree(self._xy, balanced_tree=False).query(xy[:: len(xy) // _LOCATIONS_FOR_SPACING + 1], 2)
         self._spacing = np.nan_to_num(np.median(distances[:, 1]), posinf=0) or 1.0
@@ -76,6 +81,17 @@ class SlideMap:
             axis.imshow(image.reshape(*self._shape, 4), extent=self._extent)
         axis.set(aspect="equal", xlim=(self._low[0], self._high[0]), ylim=(self._high[1], self._low[1]))
 
+    def _add_scale_bar(self, axis: Axes) -> None:
+        """Draw a bar of a round length under the map, of at most a quarter of its width."""
+        if not self._microns_per_unit:
+            return
+        longest = (self._high[0] - self._low[0]) * self._microns_per_unit / 4
+        decade = 10.0 ** math.floor(math.log10(longest))
+        microns = max(step * decade for step in (1, 2, 5) if step == 1 or step * decade <= longest)
+        label = f"{microns / 1000:g} mm" if microns >= 1000 else f"{microns:g} µm"
+        place = {"bbox_to_anchor": (0, 0), "bbox_transform": axis.transAxes, "borderpad": 0.2, "frameon": False}
+        axis.add_artist(AnchoredSizeBar(axis.transData, microns / self._microns_per_unit, label, "upper left", **place))
+
     def panels(self, values: pd.DataFrame, units: Sequence[str], note: str = "") -> None:
         """Draw a panel for each column. As in the tutorial, each colour scale runs from 0 to the 99.2th percentile.
 
@@ -100,6 +116,7 @@ class SlideMap:
             self._draw(axis, shown, colours)
             _set_panel_title(axis, name)
             figure.colorbar(colours, axis.inset_axes((1.03, 0.1, 0.04, 0.8)), label=unit)
+        self._add_scale_bar(axes[-1, 0])
 
     def largest(self, title: str, values: Any, names: Sequence[str], order: Sequence[int]) -> None:
         """Colour each location by the column in which it has its largest value.
@@ -118,6 +135,7 @@ class SlideMap:
         _, axis = plt.subplots(figsize=(8, 8))
         self._draw(axis, shown, ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(palette)))
         axis.set_axis_off()
+        self._add_scale_bar(axis)
         axis.set_title(plot_text(f"{self._name}: {title}"))
         present = set(np.unique(shown))
         entries = [Patch(color=palette[index], label=plot_text(names[index])) for index in named if index in present]

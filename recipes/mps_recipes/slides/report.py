@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ SUMMARY_NAMES = {"q05": "5% quantile", "means": "mean"}
 
 
 class _Map(NamedTuple):
+    slide: str
     suffix: str
     rows: np.ndarray
     drawing: plots.SlideMap
@@ -46,33 +48,40 @@ class Report:
         sample: The column of its ``obs`` with each location's slide.
         slides: The slides, by name.
         summary: The summary of the posterior that the abundances are, as a key of ``SUMMARY_NAMES``.
+
+    Attributes:
+        summary: What the tables and maps call that summary.
+        pictures: For each slide, the file of each map that has been drawn, by the map's name.
     """
 
     def __init__(self, run: Run, spatial: AnnData, sample: str, slides: dict[str, Slide], summary: str) -> None:
-        self._run, self._spatial, self._summary = run, spatial, SUMMARY_NAMES[summary]
+        self._run, self._spatial, self.summary = run, spatial, SUMMARY_NAMES[summary]
         xy = np.asarray(spatial.obsm["spatial"])[:, :2]
         labels = {"location": spatial.obs_names, "slide": spatial.obs[sample], "barcode": spatial.obs[BARCODE]}
         self._labels = pd.DataFrame(labels | {"x": xy[:, 0], "y": xy[:, 1]}, spatial.obs_names)
         self._maps = []
+        self.pictures: dict[str, dict[str, Path]] = {name: {} for name in slides}
         for number, (name, slide) in enumerate(slides.items(), 1):
             # The number keeps the files of two slides apart, even if their shortened names are the same.
             short_name = re.sub(r"(?:[^\w-]|_)+", "_", name)[:_MAX_SLIDE_NAME]
             suffix = f"_{number}_{short_name}" if len(slides) > 1 else ""
             rows = np.flatnonzero(spatial.obs[sample] == name)
             if np.isfinite(xy[rows]).all():
-                self._maps.append(_Map(suffix, rows, plots.SlideMap(name, xy[rows], slide.library)))
+                drawing = plots.SlideMap(name, xy[rows], slide.library, slide.microns_per_unit)
+                self._maps.append(_Map(name, suffix, rows, drawing))
 
     def _each_map(self, name: str, draw: Callable[[plots.SlideMap, np.ndarray], None]) -> None:
-        for suffix, rows, drawing in self._maps:
+        for slide, suffix, rows, drawing in self._maps:
             with self._run.figures(name + suffix):
                 draw(drawing, rows)
+            self.pictures[slide][name] = self._run.out / f"{name}{suffix}.png"
 
     def table(self, name: str, values: pd.DataFrame) -> None:
         """Write a row for each location, with its slide and coordinates."""
         self._write(name, self._labels, values)
 
     def _write(self, name: str, labels: pd.DataFrame, values: pd.DataFrame) -> None:
-        results.write_table(self._run, f"{name}.csv", labels.assign(summary=self._summary), values)
+        results.write_table(self._run, f"{name}.csv", labels.assign(summary=self.summary), values)
 
     def panels(self, name: str, values: pd.DataFrame, units: Sequence[str]) -> None:
         """Draw a map of each column, with its entry of ``units`` at the colour bar."""
@@ -80,7 +89,7 @@ class Report:
 
     def cell_panels(self, name: str, cells: pd.DataFrame) -> None:
         """Draw a map of each column of cells, under the slide's fitted total and its prior."""
-        units, prior = [f"Cells ({self._summary})"] * cells.shape[1], self._spatial.obs[EXPECTED_CELLS]
+        units, prior = [f"Cells ({self.summary})"] * cells.shape[1], self._spatial.obs[EXPECTED_CELLS]
 
         def draw(drawing: plots.SlideMap, rows: np.ndarray) -> None:
             values = cells.iloc[rows]
@@ -93,14 +102,14 @@ class Report:
         """Draw the most abundant cell type of each location. A type has one colour on all slides."""
         values, names = abundance.to_numpy(), abundance.columns.tolist()
         order = np.argsort(-np.bincount(values.argmax(1), minlength=len(names)), kind="stable").tolist()
-        title = f"the most abundant cell type ({self._summary})"
+        title = f"the most abundant cell type ({self.summary})"
         self._each_map("dominant_type", lambda drawing, rows: drawing.largest(title, values[rows], names, order))
 
     def _by_cell_type(self, name: str, table: pd.DataFrame, title: str) -> None:
         """Write a table with a row for each cell type, and its heat map."""
         self._write(name, table.index.to_frame(name="cell_type"), table)
         with self._run.figures(name):
-            plots.heat_map(table, f"{title}\n({self._summary})")
+            plots.heat_map(table, f"{title}\n({self.summary})")
 
     def _sample_of(self, abundance: pd.DataFrame) -> np.ndarray:
         return abundance.sample(min(len(abundance), _LOCATIONS_TO_FIT), random_state=self._run.seed).to_numpy()
@@ -118,7 +127,7 @@ class Report:
         composition = shares(abundance.groupby(region).sum().rename(index=names.__getitem__)).T
         self._by_cell_type("region_cell_types", composition, "Share of the region's cells")
         members = sparse.csr_array((np.ones(len(region), "float32"), (np.arange(len(region)), region)))
-        title = f"regions ({self._summary})"
+        title = f"regions ({self.summary})"
         self._each_map("regions", lambda drawing, rows: drawing.largest(title, members[rows], names, range(count)))
 
     def colocation(self, abundance: pd.DataFrame, count: int) -> None:
@@ -141,5 +150,5 @@ class Report:
         obs, var = self._labels.iloc[:, 1:3], self._spatial.var
         for name, matrix in zip(file_names(cell_types), matrices, strict=True):
             part = AnnData(matrix, obs.copy(), var.copy(), obsm={"spatial": self._spatial.obsm["spatial"]})
-            part.uns["summary"] = self._summary
+            part.uns["summary"] = self.summary
             results.write_h5ad(self._run, f"expression_by_cell_type/{name}.h5ad", part)

@@ -1,10 +1,12 @@
 """Train the two models, with the tutorial's settings."""
 
+import math
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import pyro
 import torch
 from anndata import AnnData
 from lightning.pytorch import Trainer
@@ -30,6 +32,8 @@ class Settings(NamedTuple):
     batch_size: int | None = None
     # The fast optimiser serves only the mapping. The tutorial's signatures are those of a regression that stops early.
     fast: bool = False
+    # One epoch of a large reference stands for up to this many, at a learning rate that is as many times higher.
+    reference_pace: int = 1
     gene_min_cells: int = 5
     gene_min_share: float = 0.03
     gene_min_mean: float = 1.12
@@ -37,6 +41,11 @@ class Settings(NamedTuple):
 
 
 QUICK = Settings(reference_epochs=60, epochs=300, learning_rate=0.04)
+# At this pace, the signatures differ from the tutorial's about twice as much as those of two seeds do.
+FAST_REFERENCE_PACE = 5
+_CELLS_PER_STEP = 2500
+# The pace leaves at least this many steps for each of the epochs that it stands for.
+_FEWEST_STEPS = 6
 
 
 class _EpochBar(ThrottledProgressBar):
@@ -101,15 +110,15 @@ def estimate_signatures(run: Run, reference: Reference, settings: Settings) -> p
         categorical_covariate_keys=list(columns.covariates) or None,
     )
     model = RegressionModelMPS(cells)
-    options = {"batch_size": 2500, "lr": settings.learning_rate}
-    fit(
-        run,
-        model,
-        "reference",
-        settings.reference_epochs,
-        checkpoint_dir=run.out / results.STATE / "reference",
-        **options,
-    )
+    pace = min(settings.reference_pace, max(1, math.ceil(cells.n_obs / _CELLS_PER_STEP) // _FEWEST_STEPS))
+    # Adam follows the same path in fewer steps if the memory of its second moment shrinks as its rate grows.
+    adam = pyro.optim.Adam({"lr": pace * settings.learning_rate, "betas": (0.9, 0.999**pace)})
+    options = {"batch_size": _CELLS_PER_STEP, "checkpoint_dir": run.out / results.STATE / "reference"}
+    fit(run, model, "reference", math.ceil(settings.reference_epochs / pace), plan_kwargs={"optim": adam}, **options)
+    if cells.n_obs <= _CELLS_PER_STEP * _FEWEST_STEPS:
+        print(
+            "With so few cells the loss may still be falling. That is fine: signatures should stay near the averages."
+        )
     signatures = export(run, model, settings).varm["means_per_cluster_mu_fg"].set_axis(model.factor_names_, axis=1)
     signature_files.write(run, signatures)
     results.write_h5ad(run, "reference.h5ad", cells)

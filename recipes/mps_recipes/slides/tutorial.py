@@ -17,7 +17,7 @@ from .._checkpoints import Checkpoints, require_same
 from .._digest import CONTENT, digest
 from .._old_checkpoints import min_counts_to_resume
 from .._run import Run
-from . import genes, locations, results, signature_files, spatial_file, tissue, training
+from . import genes, locations, results, signature_files, spatial_file, tissue, training, web_page
 from .data import EXPECTED_CELLS, Inputs, Reference
 from .report import SUMMARY_NAMES, Report, shares
 from .subsets import subset
@@ -25,6 +25,7 @@ from .training import Settings
 
 # The plot of the reconstruction takes about 55 bytes for each count, zeros included.
 _COUNTS_TO_PLOT = 2_000_000
+_PACE = "pace of the regression"
 
 
 class Wanted(NamedTuple):
@@ -50,8 +51,12 @@ def _checked(wanted: Wanted, inputs: Inputs) -> Wanted:
     return wanted._replace(expression=tuple(dict.fromkeys(wanted.expression)))
 
 
-def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: Checkpoints, mapping: Path) -> None:
-    """Set an earlier run aside, or check that this one can resume it. ``mapping`` is the checkpoint's folder."""
+def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: Checkpoints, mapping: Path) -> Settings:
+    """Set an earlier run aside, or check that this one can resume it. ``mapping`` is the checkpoint's folder.
+
+    Returns:
+        The settings, with the regression's pace as the run began.
+    """
     # Each model's checkpoint also checks its data and priors, but its errors do not name the command's options.
     fixed: dict[str, object] = {"--seed": run.seed, "--quick": run.quick, "list of cell types": inputs.cell_types}
     if isinstance(inputs.reference, Reference):
@@ -73,7 +78,9 @@ def _start_or_resume(run: Run, inputs: Inputs, settings: Settings, checkpoints: 
     }
     if earlier := checkpoints.load():
         require_same(earlier, fixed | mapping_settings if (mapping / "model.pt").exists() else fixed)
-    checkpoints.save(fixed | mapping_settings)
+        settings = settings._replace(reference_pace=earlier.get(_PACE, 1))
+    checkpoints.save(fixed | mapping_settings | {_PACE: settings.reference_pace})
+    return settings
 
 
 def select_genes(run: Run, inputs: Inputs, settings: Settings) -> None:
@@ -141,6 +148,20 @@ def plot_slides(run: Run, report: Report, model: Cell2locationMPS, abundance: pd
         model.plot_QC(use_n_obs=min(1000, _COUNTS_TO_PLOT // spatial.n_vars + 1))
 
 
+def check_result(
+    run: Run, report: Report, model: Cell2locationMPS, abundance: pd.DataFrame, sample: str
+) -> dict[str, dict[str, Any]]:
+    """Print the verdict, write it with the maps to ``report.html``, and return it for ``metrics.json``."""
+    verdict = model.check_fit()
+    if verdict.excess is not None:
+        report.panels("unexplained", verdict.excess.to_frame("Genes above the fit"), ["Counts over the fit's"])
+    by_slide = abundance.groupby(model.adata.obs[sample], observed=True)
+    web_page.write(run, verdict.checks, by_slide.mean(), by_slide.size(), report)
+    print(verdict)
+    print(web_page.headline(verdict.checks))
+    return {name: check._asdict() for name, check in verdict.checks.items()}
+
+
 def _truth(model: Cell2locationMPS) -> pd.DataFrame | None:
     """Return the true abundances, if the slide is a generated one and was mapped with its own cell types."""
     truth, cell_types = model.adata.obsm.get(tissue.TRUTH), list(model.factor_names_)
@@ -182,7 +203,7 @@ def main(
         checkpoint: The user's folder for the mapping's checkpoint. None means one among the results.
     """
     checkpoint, wanted = results.mapping_folder(run, checkpoint), _checked(wanted, inputs)
-    _start_or_resume(run, inputs, settings, checkpoints, checkpoint)
+    settings = _start_or_resume(run, inputs, settings, checkpoints, checkpoint)
     if resumed := results.mapping_checkpoint(checkpoint):
         min_counts = min_counts_to_resume(settings.min_counts, resumed.locations, inputs.spatial.n_obs)
         settings = settings._replace(min_counts=min_counts)
@@ -222,7 +243,9 @@ def main(
             samples = model.samples[f"post_sample_{wanted.summary}"]
             matrices = model.module.model.expression_of_cell_types(samples, model.adata_manager, columns)
             report.expression(wanted.expression, matrices)
+    with run.step("Check the result"):
+        checks = check_result(run, report, model, abundance, inputs.sample)
     cells = round(float(model.adata.obs[EXPECTED_CELLS].mean()), 6)
     used = settings._asdict() | {"cells_per_location": cells, "summary": wanted.summary}
-    metrics = _metrics(model) | {"total_abundance": totals.round(4).to_dict("index")}
+    metrics = _metrics(model) | {"total_abundance": totals.round(4).to_dict("index"), "checks": checks}
     run.finish(["cell2location", "scvi-tools", "pyro-ppl"], settings=used, slides=list(inputs.slides), **metrics)

@@ -1,6 +1,8 @@
+import base64
 import io
 import json
 import shutil
+from html.parser import HTMLParser
 from pathlib import Path
 
 import anndata
@@ -9,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from tqdm import tqdm
 
 import mps_sim
@@ -21,6 +24,7 @@ PLOTS = {
     *("gene_filter", "reference_loss", "reference_reconstruction", "reference_signatures"),
     *("mapping_loss", "mapping_reconstruction", "spatial_qc", "abundance", "dominant_type"),
 }
+CHECKS = ["converged", "signatures", "unexplained", "depth", "scale"]
 SHORT = ("--epochs", 2, "--reference-epochs", 2)
 
 
@@ -29,7 +33,7 @@ def test_quick_recovers_the_true_abundances(recipe, mps, capsys):
     out = Path("results/lymph-node-quick").resolve()
     printed = capsys.readouterr()
     *lines, last = filter(None, printed.out.splitlines())
-    assert (sum(line.startswith("== ") for line in lines), len(lines)) == (7, 13)
+    assert (sum(line.startswith("== ") for line in lines), len(lines)) == (8, 21)
     assert str(out) in last
     assert printed.err == ""
     assert {path.stem for path in out.glob("*.png")} == PLOTS | {"true_abundance"}
@@ -71,6 +75,51 @@ def test_fast_recovers_the_true_abundances(recipe):
     metrics = json.loads(Path("results/lymph-node-quick/metrics.json").read_text())
     assert (metrics["settings"]["fast"], metrics["epochs_trained"]) == (True, 200)
     assert min(metrics["correlation_with_truth"].values()) > 0.8
+    assert [name for name, check in metrics["checks"].items() if check["ok"]][:4] == CHECKS[:4]
+    assert not Path("results/lymph-node-quick/unexplained.png").exists()
+
+
+def test_a_missing_cell_type_is_reported_with_its_genes_and_a_map(recipe, capsys):
+    slide, reference = tissue.generate()
+    names = {"T_cell": "<script>T & NK</script>", "Plasma": '"µ" $x$'}
+    signatures = reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().T
+    signatures.drop(columns="B_follicle").rename(columns=names).to_csv("signatures.csv")
+    slide.obs["sample"] = "<i>node</i>"
+    slide.write_h5ad("slide.h5ad")
+    options = ("--signatures", "signatures.csv", "--epochs", 150, "--device", "cpu", "--out", "out")
+    assert recipe("cell2location", "--spatial", "slide.h5ad", *options) is None
+    checks = json.loads(Path("out/metrics.json").read_text())["checks"]
+    assert list(checks) == CHECKS
+    assert not checks["unexplained"]["ok"]
+    printed = capsys.readouterr().out
+    assert f"FAILED  unexplained: {checks['unexplained']['text']}" in printed
+    assert "Do not trust the maps" in printed
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed(Path("out/report.html").read_text(encoding="utf-8"))
+    assert {*names.values(), "<i>node</i>", *(check["text"] for check in checks.values())} <= set(texts)
+    assert not {"script", "i", "link", "a"} & {name for name, _ in tags}
+    sources = [dict(attributes)["src"] for name, attributes in tags if name == "img"]
+    sizes = [Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))).size for source in sources]
+    maps = ("unexplained", "dominant_type", "abundance", "spatial_qc")
+    assert sizes == [Image.open(f"out/{name}.png").size for name in maps]
+
+
+def test_a_large_reference_takes_a_faster_pace_to_the_same_signatures(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "_CELLS_PER_STEP", 12)
+
+    def signatures(name, **settings):
+        run = Run("cell2location", quick=False, device="cpu", out=tmp_path / name, seed=0)
+        reference = data.Reference(tissue.generate()[1][:, :16].copy(), data.Columns("cell_type"))
+        found = np.log(training.estimate_signatures(run, reference, training.Settings(**settings)))
+        history = torch.load(run.out / "reference_model/model.pt", weights_only=False)["attr_dict"]["history_"]
+        return found, len(history["elbo_train"])
+
+    (wanted, _), (paced, epochs) = (signatures(str(pace), reference_epochs=40, reference_pace=pace) for pace in (1, 5))
+    short, _ = signatures("short", reference_epochs=8)
+    assert epochs == 8
+    assert (paced - wanted).abs().mean(axis=None) < 0.5 * (short - wanted).abs().mean(axis=None)
 
 
 def test_a_checkpoint_is_resumed_and_a_batch_size_is_used(recipe, caplog):

@@ -6,6 +6,7 @@ import anndata
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pytest
 
 from mps_recipes._run import Run
 from mps_recipes.slides import data, locations, plots
@@ -31,6 +32,18 @@ def test_long_names_of_cell_types_are_drawn_whole_and_apart():
     plt.close(figure)
     assert ["".join(title.get_text().split()) for title in titles] == [name.replace(" ", "") for name in names]
     assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
+
+
+@pytest.mark.parametrize(
+    ("microns_per_unit", "label", "units"), [(0.5, "100 µm", 200), (10, "2 mm", 200), (None, None, 0)]
+)
+def test_a_map_has_a_scale_bar_if_its_scale_is_known(microns_per_unit, label, units):
+    xy = 100 * np.stack(np.divmod(np.arange(100), 10), 1)
+    plots.SlideMap("node", xy, {}, microns_per_unit).panels(pd.DataFrame({"B": np.ones(100)}), ["Cells"])
+    bars = plt.gcf().axes[0].artists
+    plt.close()
+    found = [(bar.txt_label.get_text(), bar.size_bar.get_children()[0].get_width()) for bar in bars]
+    assert found == [(label, units)] * bool(label)
 
 
 def test_regions_are_shared_by_slides_whose_locations_differ_in_size(tmp_path):
