@@ -188,7 +188,7 @@ class Trainer:
         """Train with upstream's Adam."""
         path = self._keep and self._keep / f"{self.name}_{epochs}_epochs_seed_{seed}.pt"
         if path and path.exists():
-            return self.evaluate(torch.load(path))
+            return self.evaluate(torch.load(path, weights_only=True))
         fit = self._new_fit(svi.Adam(lr=0.002), self.case.start)
         random, generator = np.random.default_rng(seed), torch.Generator(self._model.device).manual_seed(seed)
         for _ in range(epochs):
@@ -249,8 +249,13 @@ def is_near(value: float, *ends: float) -> bool:
     return 0.8 * min(ends) <= value <= 1.2 * max(ends)
 
 
-def compare(run: Run, trainer: Trainer, batch_size: int | None, defaults: dict[int, Result]) -> bool:
-    """Record the fast runs of one case against its default runs, which are by seed. Return whether all is met."""
+def compare(
+    run: Run, trainer: Trainer, batch_size: int | None, defaults: dict[int, Result], has_long_run: bool
+) -> bool:
+    """Record the fast runs of one case against its default runs, which are by seed. Return whether all is met.
+
+    Without ``has_long_run``, the total and the spread are recorded but not judged.
+    """
     case, figures, fast_means, misses = trainer.case, [], [], []
     label = trainer.name + (f", minibatches of {batch_size}" if batch_size != case.batch_size else "")
     record = functools.partial(run.record, "cell2location-convergence", label)
@@ -272,14 +277,15 @@ def compare(run: Run, trainer: Trainer, batch_size: int | None, defaults: dict[i
         for measure in ("total", "spread"):
             value, wanted = getattr(fast, measure), getattr(default, measure)
             row["fast", f"{measure} over the default's"] = value / wanted
-            targets[measure] = is_near(value, wanted) or is_near(value, wanted, getattr(long_run(), measure))
+            if has_long_run:
+                targets[measure] = is_near(value, wanted) or is_near(value, wanted, getattr(long_run(), measure))
         misses += [f"the {target} of seed {seed}" for target, is_met in targets.items() if not is_met]
         figures.append(row)
         fast_means.append(fast.means)
 
     for implementation, measure in figures[0]:
         record(implementation, measure, [row[implementation, measure] for row in figures])
-    if any("correlation" in miss for miss in misses):
+    if has_long_run and any("correlation" in miss for miss in misses):
         record("fast", "r with the long default", [mean_correlation(means, long_run().means) for means in fast_means])
     if long_run.cache_info().currsize:
         name, longer, first = f"default for {case.long_epochs:,} epochs", long_run(), defaults[0]
@@ -293,15 +299,20 @@ def compare(run: Run, trainer: Trainer, batch_size: int | None, defaults: dict[i
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(GENERATED)} (default: all)")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"of {', '.join(GENERATED)} (default: all, unless files are given)"
+    )
     parser.add_argument("--lymph-node", type=Path, metavar="DIR", help="also the recipe's mapping and regression")
     parser.add_argument("--starmap", type=Path, metavar="DIR", help="also the public data with known cell counts")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="store the default runs here, and use them again")
     parser.add_argument("--batch-size", type=int, help="also map fast in minibatches of this many spots")
+    parser.add_argument("--short", action="store_true", help="one seed and no long default run, as a CPU can manage")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(GENERATED):
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
-    run, builders = Run(options), {name: GENERATED[name] for name in options.cases or GENERATED}
+    run, builders = Run(options), {name: GENERATED[name] for name in options.cases}
+    if not (builders or options.lymph_node or options.starmap):
+        builders = dict(GENERATED)
     if run.tiny:
         builders = {
             "tiny-slide": functools.partial(generated_slide, 20, 30, 3, 10, 100, 2),
@@ -321,10 +332,13 @@ def main() -> None:
         if run.tiny:
             case = case._replace(default_epochs=2, long_epochs=4)
         trainer = Trainer(name, case, None if run.tiny else options.keep)
-        defaults = {seed: trainer.default(seed, case.default_epochs) for seed in (SEEDS[:1] if run.tiny else SEEDS)}
-        verdicts.append(compare(run, trainer, case.batch_size, defaults))
+        defaults = {
+            seed: trainer.default(seed, case.default_epochs)
+            for seed in (SEEDS[:1] if run.tiny or options.short else SEEDS)
+        }
+        verdicts.append(compare(run, trainer, case.batch_size, defaults, not options.short))
         if options.batch_size and case.site == ABUNDANCE:
-            verdicts.append(compare(run, trainer, options.batch_size, defaults))
+            verdicts.append(compare(run, trainer, options.batch_size, defaults, not options.short))
     sys.exit(not all(verdicts))
 
 

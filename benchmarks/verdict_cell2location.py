@@ -77,7 +77,8 @@ def failed_checks(trial: Trial, seed: int, is_tiny: bool) -> list[str]:
     Cell2locationMPS.setup_anndata(adata, batch_key="slide")
     signatures = pd.DataFrame(slide.signatures.T, adata.var_names).rename(columns="type {}".format)
     model = Cell2locationMPS(adata, signatures, N_cells_per_location=slide.cells, detection_alpha=20)
-    model.train(**trial.options | ({"max_epochs": 2} if is_tiny else {}), enable_progress_bar=False)
+    options: dict[str, Any] = trial.options | {"max_epochs": 2} if is_tiny else trial.options
+    model.train(**options, enable_progress_bar=False)
     return [name for name, check in model.check_fit().checks.items() if not check.ok]
 
 
@@ -111,9 +112,8 @@ def main() -> None:
         for trial in trials(read(), options.seed):
             failed = failed_checks(trial, options.seed, run.tiny)
             is_met = bool({*failed} & {*trial.must_fail}) if trial.must_fail else not {*failed} & ESSENTIAL
-            run.note = f"failed: {', '.join(failed) or 'none'}"
             run.record("cell2location-verdict", name, trial.name, "judged rightly", is_met)
-            print(f"  {run.note}", flush=True)
+            print(f"  failed: {', '.join(failed) or 'none'}", flush=True)
             misses += [f"{name}, {trial.name.lower()}"] * (not is_met)
     print(f"{MISSED} {'; '.join(misses)}" if misses else "Every run was judged rightly.")
     sys.exit(bool(misses))

@@ -483,7 +483,7 @@ def test_a_stack_that_is_cut_anywhere_is_refused_or_whole(kind, compression):
 
 
 def test_a_stack_past_the_memory_is_refused_from_its_header(tmp_path, monkeypatch):
-    monkeypatch.setattr("mps_recipes._limits.total_memory", lambda device: 10**5)
+    monkeypatch.setattr("mps_recipes._shared.limits.total_memory", lambda device: 10**5)
     monkeypatch.delattr(tifffile.TiffPageSeries, "asarray")
     with pytest.raises(MemoryError, match="A stack of 32,768 voxels needs"):
         tiff.read(write(tmp_path / "in.tif", image(8, 64, 64)), "in.tif", None)

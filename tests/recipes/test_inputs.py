@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from mps_recipes import _folders
-from mps_recipes._checkpoints import Checkpoints, require_same
-from mps_recipes._limits import require_memory
-from mps_recipes._run import Run
+from mps_recipes._shared import folders
+from mps_recipes._shared.checkpoints import Checkpoints, require_same
+from mps_recipes._shared.limits import require_memory
+from mps_recipes._shared.run import Run
 
 
 def start(out, inputs=(), outputs=()):
@@ -75,7 +75,7 @@ def test_only_system_files_are_skipped_without_a_word(tmp_path, capsys, monkeypa
     assert listed(run, data) == ["a/c.png", "b.png", "linked/d.png"]
     named = [line.rpartition("/")[2] for line in capsys.readouterr().out.splitlines()]
     assert sorted(named) == [".secret.png", "gone.png", "loop", "notes.doc"]
-    monkeypatch.setattr(_folders, "MAX_FILES", 3)
+    monkeypatch.setattr(folders, "MAX_FILES", 3)
     with pytest.raises(ValueError, match="the limit is 3"):
         listed(run, data)
 

@@ -10,8 +10,8 @@ import trimesh
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mps_recipes._tables import read_table
-from mps_recipes._text import listed
+from mps_recipes._shared.tables import read_table
+from mps_recipes._shared.text import listed
 from mps_recipes.pointnet.meshes import read_mesh
 from mps_recipes.pointnet.tables import read_points
 

@@ -16,7 +16,7 @@ import mps_ports
 import mps_sim
 import released
 from helpers import Touches
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 from mps_recipes.pointnet import classification, files, segmentation, shapes, training
 from mps_recipes.pointnet.networks import Classifier
 from mps_recipes.pointnet.prediction import Predictor

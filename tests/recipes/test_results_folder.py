@@ -14,7 +14,7 @@ import torch
 
 import released
 from helpers import Touches, needs
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 
 # Each recipe's extra, the file that it resumes from, and a result that it makes from the trained model.
 RECIPES = {
@@ -69,7 +69,7 @@ def test_a_second_run_is_refused_and_sigterm_leaves_a_run_that_resumes(recipe, c
 def test_a_kill_releases_the_folder_and_the_next_run_clears_its_unfinished_files(tmp_path):
     script = """
 import sys, pathlib
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 with Run("test", quick=True, device="cpu", out=pathlib.Path(sys.argv[1]), seed=0) as run:
     with run.file("a.txt") as first, run.file("drawings/deep/b.txt"):
         first.write_text("unfinished")

@@ -9,7 +9,7 @@ import warnings
 import pytest
 from tqdm import auto, tqdm
 
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 
 
 class Terminal(io.StringIO):
@@ -34,7 +34,7 @@ def test_a_file_or_pipe_gets_the_steps_and_no_bars(run, capsys):
 
 def test_a_file_gets_a_line_every_half_minute(run, capsys, monkeypatch):
     clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("mps_recipes._progress.time", clock)
+    monkeypatch.setattr("mps_recipes._shared.progress.time", clock)
     with run:
         for _ in run.progress(range(7), "Reading", unit="file"):
             clock.now += 10

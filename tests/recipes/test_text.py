@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from mps_recipes import _text
+from mps_recipes._shared import text as _text
 
 AWKWARD = ["$a_b_c$", r"\$5", "two\nlines", "_first", "é ß", "Ωμέγα", "Жук", "=1+1", "T/NK", "T_NK", "100%"]
 names = st.text("aAé/_.'=-$\\ (2)\n\u0301", max_size=6) | st.text(max_size=300)

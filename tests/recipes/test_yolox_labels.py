@@ -12,7 +12,7 @@ from yolox.config import YoloxConfig
 from yolox.data import CocoDataset
 
 from mps_ports.yolox import Detections
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 from mps_recipes.yolox_train import shapes
 from mps_recipes.yolox_train.data import Batches
 from mps_recipes.yolox_train.evaluation import score

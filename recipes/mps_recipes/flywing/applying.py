@@ -10,7 +10,7 @@ from careamics.careamist import load_config_from_checkpoint
 from mps_ports.careamics import CAREamistMPS
 from mps_ports.support import first_few
 
-from .._run import Run
+from .._shared.run import Run
 from . import brightness, data, plots, tiff, tutorial
 
 OUTPUTS = (tutorial.DENOISED_FOLDER,)

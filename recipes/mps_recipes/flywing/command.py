@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._limits import MAX_BATCH_SIZE, MAX_EPOCHS
-from .._options import Device, Out, Quick, Resume, Seed, with_given
+from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS
+from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
 
 def _parse_patch_size(text: str) -> tuple[int, ...]:
@@ -61,8 +61,8 @@ def flywing(
     # If CAREamics is missing or too old, this import says what to install.
     from mps_ports.careamics import CAREamistMPS  # noqa: F401
 
-    from .._checkpoints import Checkpoints
-    from .._run import Run
+    from .._shared.checkpoints import Checkpoints
+    from .._shared.run import Run
     from . import applying, data, tutorial
 
     if model is not None:

@@ -7,9 +7,9 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from .._download import download
-from .._folders import is_system_file, report_skipped
-from .._limits import MAX_CHANNELS, require_at_most, require_memory
+from .._shared.download import download
+from .._shared.folders import is_system_file, report_skipped
+from .._shared.limits import MAX_CHANNELS, require_at_most, require_memory
 from . import tiff
 
 # A fly's wing, from Buchholz et al. 2020, under CC BY 4.0.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 # These come through CAREamics, whose releases differ in the Lightning package that they use.
 from careamics.careamist import Callback, Trainer
 
-from .._run import Run
+from .._shared.run import Run
 
 
 class Progress(Callback):

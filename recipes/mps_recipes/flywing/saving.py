@@ -6,8 +6,8 @@ from typing import Any
 from careamics.careamist import Callback, Trainer
 from torch import nn
 
-from .._checkpoints import Checkpoints, on_cpu, require_epochs_left, require_same
-from .._old_checkpoints import upgrade_flywing
+from .._shared.checkpoints import Checkpoints, on_cpu, require_epochs_left, require_same
+from .._shared.old_checkpoints import upgrade_flywing
 
 # The entry that the recipe adds to Lightning's checkpoint, which CAREamics ignores.
 _KEY = "mps_recipes"

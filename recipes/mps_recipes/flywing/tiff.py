@@ -8,7 +8,7 @@ import numpy as np
 
 from mps_ports.support import TiffForm, open_stack
 
-from .._limits import MAX_VOXELS, require_at_most, require_memory
+from .._shared.limits import MAX_VOXELS, require_at_most, require_memory
 
 AXES = "TCZYX"
 # Up to this many planes may well be channels. More are probably slices, even if the file calls them channels.

@@ -14,9 +14,9 @@ from skimage.metrics import peak_signal_noise_ratio
 
 from mps_ports.careamics import CAREamistMPS
 
-from .._checkpoints import Checkpoints
-from .._digest import CONTENT, digest
-from .._run import Run
+from .._shared.checkpoints import Checkpoints
+from .._shared.digest import CONTENT, digest
+from .._shared.run import Run
 from . import brightness, plots, tiff
 from .progress import Progress
 from .saving import SaveEachEpoch

@@ -9,9 +9,9 @@ import scanpy as sc
 from anndata import AnnData
 from scipy import sparse
 
-from .._download import download
-from .._limits import MAX_ROWS, require_at_most
-from .._text import require_names
+from .._shared.download import download
+from .._shared.limits import MAX_ROWS, require_at_most
+from .._shared.text import require_names
 from ..slides import formats
 from ..slides.locations import check_categories, check_column
 from ..slides.subsets import subset

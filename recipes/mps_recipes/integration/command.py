@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from .._limits import MAX_BATCH_SIZE, MAX_EPOCHS, MAX_LATENT_DIMENSIONS
-from .._options import Device, Out, Quick, Resume, Seed, with_given
+from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS, MAX_LATENT_DIMENSIONS
+from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
 
 def scvi_integration(
@@ -52,7 +52,7 @@ def scvi_integration(
     """Integrate batches of single cells with scVI. With no file, run the heart cell atlas tutorial."""
     import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
 
-    from .._run import Run
+    from .._shared.run import Run
     from . import cells, training, tutorial
 
     defaults = training.QUICK if quick else training.Settings()

@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from mps_ops import knn
 
-from .._text import plot_text
+from .._shared.text import plot_text
 from .cells import NEIGHBOURS
 
 _COMPONENTS = 50

@@ -13,8 +13,8 @@ from scvi.model._utils import get_max_epochs_heuristic
 
 from mps_ports.scvi import SCVIMPS
 
-from .._checkpoints import Checkpoints, require_epochs_left, require_same
-from .._run import Run
+from .._shared.checkpoints import Checkpoints, require_epochs_left, require_same
+from .._shared.run import Run
 from .cells import Columns
 
 # An epoch can take less time than writing a checkpoint does, so one is written at most this often.

@@ -12,8 +12,8 @@ from anndata import AnnData
 from mps_ports.scvi import unused_name
 from mps_ports.support import staged
 
-from .._checkpoints import Checkpoints
-from .._run import Run
+from .._shared.checkpoints import Checkpoints
+from .._shared.run import Run
 from ..slides.results import write_h5ad, write_table
 from ..slides.subsets import subset
 from . import cells, embedding, training

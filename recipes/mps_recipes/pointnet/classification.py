@@ -11,11 +11,11 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import FixedPoints, SamplePoints
 
-from .._digest import digest
-from .._folders import is_system_file, report_skipped
-from .._limits import MAX_CLASSES, require_at_most, require_memory
-from .._run import Run
-from .._text import require_names
+from .._shared.digest import digest
+from .._shared.folders import is_system_file, report_skipped
+from .._shared.limits import MAX_CLASSES, require_at_most, require_memory
+from .._shared.run import Run
+from .._shared.text import require_names
 from . import files, plots, shapes
 from .networks import Classifier
 from .training import Settings, Split, checkpoints_of, fit

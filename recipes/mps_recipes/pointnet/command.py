@@ -10,8 +10,8 @@ from typer import Option
 
 from mps_ports.support import require
 
-from .._limits import MAX_BATCH_SIZE, MAX_EPOCHS, MAX_POINTS
-from .._options import Device, Out, Quick, Resume, Seed, with_given
+from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS, MAX_POINTS
+from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
 BatchSize = Annotated[
     int | None, Option(min=2, max=MAX_BATCH_SIZE, help="Shapes in a batch.", show_default="the example's")
@@ -52,8 +52,8 @@ def pointnet_classification(
 ) -> None:
     """Classify shapes with PointNet++, by default those of ModelNet10."""
     _require_frameworks()
-    from .._run import Run
-    from .._text import listed
+    from .._shared.run import Run
+    from .._shared.text import listed
     from . import classification
     from .training import OUTPUTS
 
@@ -82,8 +82,8 @@ def pointnet_segmentation(
 ) -> None:
     """Segment shapes into parts with PointNet++, by default ShapeNet's airplanes."""
     _require_frameworks()
-    from .._run import Run
-    from .._text import listed
+    from .._shared.run import Run
+    from .._shared.text import listed
     from . import segmentation
     from .training import OUTPUTS
 
@@ -112,8 +112,8 @@ def pointnet_predict(
 ) -> None:
     """Predict each shape's class, or each point's part, with a trained PointNet++."""
     _require_frameworks()
-    from .._run import Run
-    from .._text import listed
+    from .._shared.run import Run
+    from .._shared.text import listed
     from . import prediction
 
     inputs, outputs = [model, data], [prediction.PREDICTIONS]

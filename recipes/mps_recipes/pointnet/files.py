@@ -8,9 +8,9 @@ import pooch
 import torch
 from torch_geometric.data import Data
 
-from .._download import download
-from .._limits import require_at_most, require_memory
-from .._run import Run
+from .._shared.download import download
+from .._shared.limits import require_at_most, require_memory
+from .._shared.run import Run
 from . import meshes
 from .tables import POSITION, read_points
 

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from .._text import plot_text
+from .._shared.text import plot_text
 
 
 class Panel(NamedTuple):

@@ -15,10 +15,10 @@ from torch_geometric.data import Batch, Data
 import mps_ports
 from mps_ports.support import default_device
 
-from .._limits import MAX_POINTS
-from .._old_checkpoints import upgrade_pointnet
-from .._run import Run
-from .._tables import write_table
+from .._shared.limits import MAX_POINTS
+from .._shared.old_checkpoints import upgrade_pointnet
+from .._shared.run import Run
+from .._shared.tables import write_table
 from . import files, tables
 from .classification import sample
 from .networks import Classifier, Segmenter

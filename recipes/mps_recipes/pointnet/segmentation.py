@@ -13,10 +13,10 @@ from torch_geometric.datasets import ShapeNet
 from torch_geometric.transforms import Compose, FixedPoints, RandomJitter, RandomRotate
 from torchmetrics.functional.classification import multiclass_jaccard_index
 
-from .._digest import digest
-from .._folders import report_skipped
-from .._limits import MAX_CLASSES, MAX_POINTS, require_at_most, require_memory
-from .._run import Run
+from .._shared.digest import digest
+from .._shared.folders import report_skipped
+from .._shared.limits import MAX_CLASSES, MAX_POINTS, require_at_most, require_memory
+from .._shared.run import Run
 from . import files, plots, shapes, tables
 from .networks import Segmenter
 from .training import Settings, Split, checkpoints_of, fit

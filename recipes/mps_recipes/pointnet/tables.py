@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .._tables import NUMBER, Table, as_numbers, read_table
+from .._shared.tables import NUMBER, Table, as_numbers, read_table
 
 POSITION = ("x", "y", "z")
 NORMAL = ("nx", "ny", "nz")

@@ -12,10 +12,10 @@ from torch_geometric.loader import DataLoader
 
 import mps_ports
 
-from .._checkpoints import Checkpoints, require_epochs_left, require_same
-from .._digest import CONTENT
-from .._old_checkpoints import upgrade_pointnet
-from .._run import Run
+from .._shared.checkpoints import Checkpoints, require_epochs_left, require_same
+from .._shared.digest import CONTENT
+from .._shared.old_checkpoints import upgrade_pointnet
+from .._shared.run import Run
 
 # The first name must be the checkpoint's.
 OUTPUTS = ("checkpoint.pt", "history.png", "predictions.png")

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from .._limits import MAX_CELL_TYPES, MAX_EPOCHS, MAX_ROWS
-from .._options import Device, Out, Quick, Resume, Seed, with_given
+from .._shared.limits import MAX_CELL_TYPES, MAX_EPOCHS, MAX_ROWS
+from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
 
 class Summary(enum.StrEnum):
@@ -118,8 +118,8 @@ def cell2location(
         raise ValueError("Give --nuclei-key or --cells-per-location, but not both.")
     import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
 
-    from .._run import Run
-    from .._text import listed
+    from .._shared.run import Run
+    from .._shared.text import listed
     from . import data, results, training, tutorial
     from .formats import Request
 

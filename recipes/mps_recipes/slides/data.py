@@ -12,9 +12,9 @@ from anndata import AnnData
 
 from mps_ports.scvi import row_totals
 
-from .._download import download
-from .._limits import MAX_CELL_TYPES, MAX_ROWS, require_at_most
-from .._text import require_names
+from .._shared.download import download
+from .._shared.limits import MAX_CELL_TYPES, MAX_ROWS, require_at_most
+from .._shared.text import require_names
 from . import formats, genes, locations, priors, signature_files, spatial_file, tissue
 from .formats import Request
 from .locations import Slide

@@ -13,8 +13,8 @@ from anndata import AnnData
 
 from mps_ports.scvi import row_totals, unused_name
 
-from .._limits import MAX_BATCHES, require_at_most
-from .._text import distinct, require_names
+from .._shared.limits import MAX_BATCHES, require_at_most
+from .._shared.text import distinct, require_names
 from .subsets import subset
 
 # The columns of obs that the recipe adds, with each location's slide and its name in the user's file.

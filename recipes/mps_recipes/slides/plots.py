@@ -17,7 +17,7 @@ from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from .._text import plot_text
+from .._shared.text import plot_text
 
 _COLUMNS = 4
 # The number of characters that fit in a panel's title, and the title's font size in points.

@@ -12,8 +12,8 @@ from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.decomposition import NMF
 
-from .._run import Run
-from .._text import file_names
+from .._shared.run import Run
+from .._shared.text import file_names
 from . import plots, results
 from .data import EXPECTED_CELLS
 from .locations import BARCODE, Slide

@@ -10,10 +10,10 @@ from anndata import AnnData
 
 from mps_ports.scvi import read_saved_model, storable_names, unused_name
 
-from .. import _tables
-from .._checkpoints import Checkpoints
-from .._old_checkpoints import lacks_slide_settings
-from .._run import Run
+from .._shared import tables
+from .._shared.checkpoints import Checkpoints
+from .._shared.old_checkpoints import lacks_slide_settings
+from .._shared.run import Run
 from .signature_files import NAME as SIGNATURES
 
 # The file that describes a run to ``--resume``, and the folder with each model's checkpoint.
@@ -120,4 +120,4 @@ def write_table(run: Run, name: str, labels: pd.DataFrame, values: pd.DataFrame)
     """
     columns = {unused_name(title, values.columns): column.array for title, column in labels.items()}
     columns |= {title: _rounded(column.to_numpy()) for title, column in values.items()}
-    _tables.write_table(run, name, pd.DataFrame(columns, copy=False))
+    tables.write_table(run, name, pd.DataFrame(columns, copy=False))

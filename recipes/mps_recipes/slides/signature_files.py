@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .._limits import MAX_CELL_TYPES, require_at_most, require_memory
-from .._run import Run
-from .._tables import Table, as_numbers, read_table, write_table
-from .._text import from_csv_text, require_names
+from .._shared.limits import MAX_CELL_TYPES, require_at_most, require_memory
+from .._shared.run import Run
+from .._shared.tables import Table, as_numbers, read_table, write_table
+from .._shared.text import from_csv_text, require_names
 
 NAME = "signatures.csv"
 # What upstream puts before each cell type in the table that it exports.

@@ -14,8 +14,8 @@ from anndata import AnnData
 
 from mps_ports.scvi import unused_name
 
-from .._run import Run
-from .._text import file_names
+from .._shared.run import Run
+from .._shared.text import file_names
 from . import formats, results
 from .formats import Request
 

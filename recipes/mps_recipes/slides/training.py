@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS, ThrottledProgressBar
 
-from .._run import Run
+from .._shared.run import Run
 from . import results, signature_files
 from .data import EXPECTED_CELLS, Reference
 

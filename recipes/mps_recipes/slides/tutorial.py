@@ -13,10 +13,10 @@ from mps_ports.scvi import Cell2locationMPS, counts_digest, row_totals
 # isort: split
 from cell2location.utils.filtering import filter_genes
 
-from .._checkpoints import Checkpoints, require_same
-from .._digest import CONTENT, digest
-from .._old_checkpoints import min_counts_to_resume
-from .._run import Run
+from .._shared.checkpoints import Checkpoints, require_same
+from .._shared.digest import CONTENT, digest
+from .._shared.old_checkpoints import min_counts_to_resume
+from .._shared.run import Run
 from . import genes, locations, results, signature_files, spatial_file, tissue, training, web_page
 from .data import EXPECTED_CELLS, Inputs, Reference
 from .report import SUMMARY_NAMES, Report, shares

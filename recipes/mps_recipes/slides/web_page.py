@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
-from .._run import Run
+from .._shared.run import Run
 from .report import Report, shares
 
 Checks = Mapping[str, tuple[bool, str]]

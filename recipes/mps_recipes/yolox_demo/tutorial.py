@@ -24,9 +24,9 @@ from mps_ports.yolox import (
     read_pages,
 )
 
-from .._download import download
-from .._run import Run
-from .._text import distinct, drawing_font, require_names
+from .._shared.download import download
+from .._shared.run import Run
+from .._shared.text import distinct, drawing_font, require_names
 from ..yolox_train import shapes
 from ..yolox_train import tutorial as training
 from ..yolox_train.memory import MANY_PIXELS, require_room

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from .._limits import MAX_BATCH_SIZE
-from .._options import Device, Out, Quick, Seed
+from .._shared.limits import MAX_BATCH_SIZE
+from .._shared.options import Device, Out, Quick, Seed
 from ..yolox_train.options import AnnotationFile, ClassNames, Confidence, Data, ImageFolder, Model, Nms, Size, Weights
 
 
@@ -40,7 +40,7 @@ def yolox_eval(
 
     require_extra()
 
-    from .._run import Run
+    from .._shared.run import Run
     from ..yolox_train.labels import Split, find_split
     from ..yolox_train.tutorial import quick_outputs
     from . import tutorial

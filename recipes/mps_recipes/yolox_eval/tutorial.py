@@ -9,8 +9,8 @@ import numpy as np
 
 from mps_ports.yolox import build_model, detect, input_size, load_weights, read_rgb
 
-from .._run import Run
-from .._text import csv_text
+from .._shared.run import Run
+from .._shared.text import csv_text
 from ..yolox_train import shapes
 from ..yolox_train import tutorial as training
 from ..yolox_train.classes import comparable, known_names, pair_classes

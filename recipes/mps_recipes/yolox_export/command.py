@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .._options import Out
+from .._shared.options import Out
 from ..yolox_train.options import ClassNames, Model, Size, Weights
 
 
@@ -35,8 +35,8 @@ def yolox_export(
     """Write YOLOX as an ONNX file or a Core ML package, with its class names."""
     from mps_ports.yolox import Detector, require_exporter
 
-    from .._run import Run
-    from .._text import require_names
+    from .._shared.run import Run
+    from .._shared.text import require_names
     from ..yolox_train.tutorial import model_and_weights
 
     files = [_FILE_NAMES[each] for each in dict.fromkeys(formats or [Format.ONNX])]

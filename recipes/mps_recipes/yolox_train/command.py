@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._limits import MAX_BATCH_SIZE, MAX_EPOCHS
-from .._options import Device, Out, Quick, Resume, Seed
+from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS
+from .._shared.options import Device, Out, Quick, Resume, Seed
 from .options import AnnotationFile, Data, ImageFolder, Model, Size, Weights
 
 MAX_WORKERS = 64
@@ -57,7 +57,7 @@ def yolox_train(
 
     require_extra()
 
-    from .._run import Run
+    from .._shared.run import Run
     from . import tutorial
     from .labels import find_split
 

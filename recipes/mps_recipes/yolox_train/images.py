@@ -14,10 +14,10 @@ from yolox.data.datasets import Dataset
 from mps_ports.support import is_named_like_image, open_pages
 from mps_ports.yolox import read_rgb
 
-from .._folders import report_skipped
-from .._limits import MAX_CLASSES, MAX_FILES, require_at_most
-from .._run import Run
-from .._text import require_names
+from .._shared.folders import report_skipped
+from .._shared.limits import MAX_CLASSES, MAX_FILES, require_at_most
+from .._shared.run import Run
+from .._shared.text import require_names
 from .labels import LabelledImage, Labels, Split, YoloSplit
 from .memory import MANY_PIXELS
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._limits import require_memory
+from .._shared.limits import require_memory
 
 # Low estimates of the bytes for each pixel of the input, in a model of width 1. They grow with the width.
 _BYTES_TO_TRAIN = 3000

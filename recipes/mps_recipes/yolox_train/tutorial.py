@@ -12,10 +12,10 @@ from yolox.config import YoloxConfig
 
 from mps_ports.yolox import build_model, input_size, load_weights, named_config
 
-from .._checkpoints import Checkpoints, require_epochs_left, require_same
-from .._digest import CONTENT, digest
-from .._old_checkpoints import classes_to_resume, upgrade_yolox
-from .._run import Run
+from .._shared.checkpoints import Checkpoints, require_epochs_left, require_same
+from .._shared.digest import CONTENT, digest
+from .._shared.old_checkpoints import classes_to_resume, upgrade_yolox
+from .._shared.run import Run
 from . import shapes
 from .batch_norm import rescale_filters
 from .classes import known_names, pair_classes, with_classes

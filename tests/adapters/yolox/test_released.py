@@ -16,7 +16,7 @@ pytest.importorskip("yolox.config")
 
 import released
 from mps_ports.yolox import Detections, Detector, port
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 from mps_recipes.yolox_train import shapes, tutorial
 from released import RGB, YOLOX_OPTIONS
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import mps_sim
 from mps_ports.scvi import RegressionModelMPS
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 from mps_recipes.slides import data, results, tissue, training, tutorial
 from slide_files import write_space_ranger, write_visium_hd
 

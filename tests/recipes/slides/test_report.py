@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 from mps_recipes.slides import data, locations, plots
 from mps_recipes.slides.report import Report
 

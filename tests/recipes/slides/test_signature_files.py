@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mps_recipes._run import Run
-from mps_recipes._text import listed
+from mps_recipes._shared.run import Run
+from mps_recipes._shared.text import listed
 from mps_recipes.slides import signature_files
 
 VALUES = np.array([[0.25, 12.5], [3, 0], [1e-5, 1234.5]], "float32")

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from mps_recipes._run import Run
+from mps_recipes._shared.run import Run
 from mps_recipes.slides import data, spatial_file, tissue
 from mps_recipes.slides.subsets import subset
 from slide_files import write_xenium

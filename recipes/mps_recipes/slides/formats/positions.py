@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..._tables import as_numbers, read_table
+from ..._shared.tables import as_numbers, read_table
 
 SPOT_AXES, XENIUM_AXES = ["pxl_col_in_fullres", "pxl_row_in_fullres"], ["x_centroid", "y_centroid"]
 # Before its release 2.0, Space Ranger wrote these in this order, with no header.

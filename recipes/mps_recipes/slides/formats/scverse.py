@@ -23,7 +23,7 @@ from scipy import sparse
 
 from mps_ports.scvi import check_counts, unused_name
 
-from ..._limits import require_memory
+from ..._shared.limits import require_memory
 from .request import Request
 
 # A group of h5py's or of Zarr's.

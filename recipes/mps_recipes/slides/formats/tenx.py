@@ -20,8 +20,8 @@ from scipy import sparse
 
 from mps_ports.scvi import check_counts
 
-from ..._folders import is_system_file
-from ..._limits import require_memory
+from ..._shared.folders import is_system_file
+from ..._shared.limits import require_memory
 from ..subsets import subset
 from .positions import SPOT_AXES, XENIUM_AXES, read_spots, read_xenium_cells
 from .request import Request

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..._run import Run
+from ..._shared.run import Run
 from .coco import Split
 from .table import LabelledImage, Labels
 from .yolo import YoloSplit

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._limits import require_memory
+from ..._shared.limits import require_memory
 from .table import LabelledImage, Labels, finite_numbers
 
 # Labelling tools fill in the other fields carelessly or not at all, and all of them follow from these.

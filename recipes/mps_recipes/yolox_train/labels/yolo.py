@@ -7,8 +7,8 @@ import yaml
 
 from mps_ports.support import is_named_like_image
 
-from ..._folders import report_skipped, walk
-from ..._run import Run
+from ..._shared.folders import report_skipped, walk
+from ..._shared.run import Run
 from .table import LabelledImage, Labels, finite_numbers
 
 # Labelling tools round, and let a box reach a little past the edge. A value beyond this is in pixels.

@@ -17,8 +17,8 @@ import pandas as pd
 import pyarrow
 import pyarrow.csv
 
-from ._run import Run
-from ._text import csv_text, from_csv_text
+from .run import Run
+from .text import csv_text, from_csv_text
 
 NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 # Digits in groups, as in "1,234.5" or "1 234". Such a cell is no number, but neither is it a name.

@@ -6,7 +6,7 @@ from pathlib import Path
 from mps_ports import support
 from mps_ports.support import is_system_file as is_system_file
 
-from ._limits import MAX_FILES, require_at_most
+from .limits import MAX_FILES, require_at_most
 
 
 def report_skipped(paths: Sequence[object], reason: str) -> None:

@@ -21,13 +21,13 @@ from tqdm import tqdm
 from mps_ops.runtime import is_out_of_memory
 from mps_ports.support import default_device, gpu_name, staged
 
-from ._folders import report_skipped, walk
-from ._inputs import METRICS, Inputs
-from ._progress import ProgressBar
-from ._quiet import quiet_frameworks
-from ._results_folder import ResultsFolder, locked
-from ._stopping import stoppable
-from ._text import font_families
+from .folders import report_skipped, walk
+from .inputs import METRICS, Inputs
+from .progress import ProgressBar
+from .quiet import quiet_frameworks
+from .results_folder import ResultsFolder, locked
+from .stopping import stoppable
+from .text import font_families
 
 
 def _choose_device(name: str | None) -> torch.device:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ._digest import CONTENT
-from ._run import Run
+from .digest import CONTENT
+from .run import Run
 
 
 def on_cpu(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

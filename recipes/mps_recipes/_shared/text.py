@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from matplotlib import font_manager
 from PIL import ImageFont
 
-from ._limits import require_at_most
+from .limits import require_at_most
 
 MAX_NAME_LENGTH = 1000
 # Matplotlib ships the first, which has Latin, Greek and Cyrillic. The others add scripts where they are installed.

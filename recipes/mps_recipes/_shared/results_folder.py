@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from ._inputs import EARLIER_RUNS, METRICS, OTHER_METRICS, Inputs
+from .inputs import EARLIER_RUNS, METRICS, OTHER_METRICS, Inputs
 
 # The file stays after the run. Removing it would let two later runs lock two different files of this name.
 _LOCK = ".mps-recipes.lock"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Protocol, Self, TypeVar
 
 import typer
 
-from ._limits import MAX_SEED
+from .limits import MAX_SEED
 
 Quick = Annotated[bool, typer.Option("--quick", help="A short offline run, on generated data unless you give files.")]
 Device = Annotated[str | None, typer.Option(help="mps, cuda or cpu.", show_default="the first that is available")]

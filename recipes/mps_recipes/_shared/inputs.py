@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Iterable
 from pathlib import Path
 
-from ._folders import walk
+from .folders import walk
 
 # The folder among the results to which a new run moves the checkpoints of an earlier one.
 EARLIER_RUNS = "earlier-runs"
