@@ -91,7 +91,7 @@ def test_the_smallest_slides_get_a_verdict_with_no_nan(shape):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_fault_fails_its_check_and_the_truth_passes(seed):
-    (counts, signatures, cells), names = tissue(seed), list("ABCDEFGH")
+    (counts, signatures, cells), names = tissue(seed), list("ABCD")
     right = measures(counts, signatures[:TYPES], cells)
     assert checks.signatures(right, names).ok
     assert not len(checks.unexplained_genes(right))

@@ -50,9 +50,8 @@ def signatures(measures: Measures, cell_types: Sequence[str]) -> Check:
             f"{found} So the maps may mean nothing. See that the reference is of this tissue and species, and that its "
             "genes' names are in line with their rows. Otherwise the locations have too few counts, or hardly differ.",
         )
-    if astray := [
-        cell_types[index] for index in np.flatnonzero(measures.marker_slopes() < _SMALLEST_MARKER_SLOPE).tolist()
-    ]:
+    slopes = zip(cell_types, measures.marker_slopes(), strict=True)
+    if astray := [name for name, slope in slopes if slope < _SMALLEST_MARKER_SLOPE]:
         return Check(
             False,
             f"The markers of these cell types do not follow their maps: {first_few(astray)}. Each may stand in for a "
