@@ -165,6 +165,9 @@ def test_a_matrix_folder_and_a_bare_matrix(spatial, capsys):
     pd.Series(spatial.obs_names).to_csv(folder / "barcodes.tsv.gz", header=False, index=False)
     spatial.var.assign(symbol="NA", kind="Gene Expression").to_csv(folder / "features.tsv", sep="\t", header=False)
     assert_same(load(folder), spatial)
+    pd.Series(spatial.obs_names).to_csv(folder / "barcodes.tsv.gz", index=False)
+    with pytest.raises(ValueError, match="has 325 lines, but the matrix needs 324, with no header"):
+        load(folder)
     assert load("alone/counts.h5").spatial.X.sum() == spatial.X[:, 1:].sum()
     assert "tables but no maps" in capsys.readouterr().out
 
@@ -201,6 +204,7 @@ def test_segmented_cells(spatial, capsys):
 def test_slides_that_space_ranger_has_aggregated_stay_apart(spatial, capsys):
     slides = {"tumour": spatial[:100].copy(), "margin": spatial[100:].copy()}
     write_aggregated(slides, Path("run/outs"))
+    Path("run/outs/aggregation.csv").write_text("library_id;molecule_h5\ntumour;a.h5\nmargin;b.h5\n;\n", "utf-8-sig")
     assert_same(inputs := load("run"), spatial)
     assert all(slide.is_visium and slide.library["images"] for slide in inputs.slides.values())
     shutil.copy("run/outs/filtered_feature_bc_matrix.h5", "alone.h5")

@@ -143,9 +143,13 @@ def _read_matrix_market(matrix: Path) -> AnnData:
     if None in files:
         raise ValueError("A matrix folder needs matrix.mtx, features.tsv and barcodes.tsv, compressed or not.")
     features, barcodes = (pd.read_csv(file, sep="\t", header=None, dtype=str, na_filter=False) for file in files[1:])
+    counts = read_mtx(files[0]).X.T.tocsr()
+    for file, rows, needed in zip(files[1:], (len(features), len(barcodes)), counts.shape[::-1], strict=True):
+        if rows != needed:
+            raise ValueError(f"{file} has {rows:,} lines, but the matrix needs {needed:,}, with no header above them.")
     var = features.iloc[:, :3].rename(columns=dict(enumerate(["gene_ids", "symbol", "feature_types"])))
     var.index = var.pop("symbol" if "symbol" in var else "gene_ids").rename(None)
-    return AnnData(read_mtx(files[0]).X.T.tocsr(), pd.DataFrame(index=barcodes[0].rename(None)), var)
+    return AnnData(counts, pd.DataFrame(index=barcodes[0].rename(None)), var)
 
 
 def _read_hdf5(matrix: Path) -> tuple[AnnData, list[str]]:
@@ -226,7 +230,11 @@ def _aggregated_slides(barcodes: pd.Index, names: list[str], places: list[_Place
     if numbers.isna().any() or numbers.nunique() < 2:
         return None
     if path := _find(places, "aggregation.csv"):
-        names = pd.read_csv(path, dtype=str)["library_id"].tolist()
+        # Users edit this table in a spreadsheet. It has no numbers, by which read_table would find its rows.
+        table = pd.read_csv(path, sep=None, engine="python", dtype=str, na_filter=False, encoding="utf-8-sig")
+        if "library_id" not in table:
+            raise ValueError(f"{path} must have the column library_id, with the slides' names.")
+        names = [name for name in table["library_id"] if name]
     by_number = {str(number): name for number, name in enumerate(names, 1)}
     return numbers.map(lambda number: by_number.get(number, f"slide {number}"))
 
