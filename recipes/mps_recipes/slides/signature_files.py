@@ -21,9 +21,13 @@ _DATE = r"(?i)\d{1,2}[-. ]+[a-zä]{3}$|(?:feb|mar|apr|sep|oct|nov|dec)[- ]\d\d$|
 _NO_CELL_TYPE = re.compile(
     r"(?:(?:entrez|ncbi|hgnc|mgi)[ _.]?(?:gene)?|gene|feature)[ _.]?(?:ids?)?|id|index|unnamed: \d+"
     r"|chr|chrom|chromosome|(?:gene[ _.]?)?(?:start|end|length)"
-    r"|(?:grand |row[ _.]?)?(?:total|sum|mean|average|median|max|min)s?",
+    r"|(?:grand |row[ _.]?|base)?(?:total|sum|mean|average|avg|median|max|min)s?(?:[ _.](?:expr(?:ession)?|counts?))?"
+    r"|p[ _.-]?val(?:ue)?s?(?:_adj)?|padj|fdr|n_cells|n_counts|(?:dispersions|variances)(?:_norm)?",
     re.IGNORECASE,
 )
+_GENE_NAMES = re.compile(r"genes?|(?:gene[ _.]?)?(?:symbol|name)s?", re.IGNORECASE)
+# A column is the others' sum or mean if it differs from that by under this share, which leaves room for rounding.
+_ROUNDING = 0.02
 # A column of whole numbers that is this many times larger than a typical one holds ids or lengths.
 _TIMES_TOO_LARGE = 100
 _ADVICE = "List the genes' column and then the cell types with --columns"
@@ -37,12 +41,15 @@ def write(run: Run, signatures: pd.DataFrame) -> None:
 def _choose_columns(table: Table, header: list[str]) -> list[int]:
     """Return the column of the genes, and then those of the cell types."""
     places = sorted({*table.filled, *(place for place, name in enumerate(header) if name)})
-    texts = [place for place in table.filled if table.is_text(place)]
-    genes = places[0]
-    # The first column may be a cell type, or the numbers of the rows.
-    if texts and genes not in texts and ((as_numbers(table.rows[genes]) % 1 > 0).any() or table.counts_rows(genes)):
-        genes = texts[0]
-    places = [place for place in places if place != genes and (header[place] or not table.counts_rows(place))]
+    # R writes NA for each mean of a cell type that has no cells. That is a missing value, and no text.
+    texts = [place for place in table.filled if table.is_text(place) and not table.rows[place].eq("NA").all()]
+    genes = first = places[0]
+    # The first column may be a cell type, the numbers of the rows, or ids beside the genes' names.
+    if texts and first not in texts:
+        is_id = _NO_CELL_TYPE.fullmatch(header[first] or "index") and _GENE_NAMES.fullmatch(header[texts[0]])
+        if is_id or (as_numbers(table.rows[first]) % 1 > 0).any() or table.counts_rows(first):
+            genes = texts[0]
+    places = [p for p in places if p != genes and (header[p] or not (p == first or table.counts_rows(p)))]
     others = [place for place in places if place in texts or _NO_CELL_TYPE.fullmatch(header[place])]
     if others:
         print(f"Left out, as no cell types: the columns {', '.join(header[place] for place in others)}.")
@@ -52,9 +59,15 @@ def _choose_columns(table: Table, header: list[str]) -> list[int]:
 def _refuse_other_measures(values: np.ndarray, cell_types: pd.Index) -> None:
     """Refuse a column whose name could be a cell type's, but whose numbers could not."""
     totals = values.sum(0, dtype=float)
-    largest, column = cell_types[totals.argmax()], values[:, totals.argmax()]
-    if len(cell_types) > 2 and np.ptp(column) and np.allclose(values.sum(1), 2 * column, rtol=0.01, atol=0.02):
-        raise ValueError(f"its column {largest!r} is the sum of the others, and so seems to be no cell type. {_ADVICE}")
+    # With a column of sums, each row adds up to twice that. With one of means, the row's mean is still that.
+    for measure, expected in {"sum": values.sum(1) / 2, "mean": values.mean(1)}.items():
+        place = np.abs(totals - expected.sum(dtype=float)).argmin()
+        is_same = np.abs(values[:, place] - expected).sum() < _ROUNDING * totals[place]
+        if len(cell_types) > 2 and np.ptp(expected) and is_same:
+            raise ValueError(
+                f"its column {cell_types[place]!r} is the {measure} of the others, and so seems to be no cell type. "
+                f"{_ADVICE}"
+            )
     is_whole = (values % 1 == 0).all(0)
     if not is_whole.all() and (is_odd := is_whole & (totals > _TIMES_TOO_LARGE * np.median(totals[~is_whole]))).any():
         raise ValueError(f"its column {cell_types[is_odd][0]!r} holds large whole numbers, such as ids. {_ADVICE}")

@@ -47,7 +47,18 @@ def test_the_genes_may_be_in_another_column(tmp_path):
     pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv"), TABLE)
 
 
-@pytest.mark.parametrize("name", ["entrez_id", "Total", "Gene length", "symbol"])
+@pytest.mark.parametrize("heading", ["", "entrez_id"])
+def test_the_genes_names_serve_though_numbers_come_first(tmp_path, heading):
+    TABLE.reset_index(names="gene").set_axis([916, 3, 931]).to_csv(tmp_path / "a.csv", index_label=heading)
+    pd.testing.assert_frame_equal(signature_files.read(tmp_path / "a.csv"), TABLE)
+
+
+def test_small_values_are_not_taken_for_sums(tmp_path):
+    (tmp_path / "a.csv").write_text(",B,T,NK\na,0.001,0.004,0\nb,0.002,0,0.005\n")
+    assert list(signature_files.read(tmp_path / "a.csv")) == ["B", "T", "NK"]
+
+
+@pytest.mark.parametrize("name", ["entrez_id", "Total", "Gene length", "symbol", "baseMean", "p_val_adj", "n_cells"])
 def test_a_column_that_is_no_cell_type_is_left_out(tmp_path, capsys, name):
     table = TABLE.copy()
     table.insert(0, name, "abc" if name == "symbol" else [916, 3, 931])
@@ -80,6 +91,8 @@ def test_names_may_be_numbers(tmp_path, title, cell_types, names):
         (b",B,T\na,1,-2\nb,2,3\n", "line 2, T is -2"),
         (b",B,T\na,?,?\nb,2,3\nc,4,5\n", "line 2, B is '\\?'"),
         (b",B,T,All\na,1.5,2,3.5\nb,2,3,5\n", "'All' is the sum of the others.*--columns"),
+        (b",B,T,All\na,1.5,2,1.75\nb,2,5,3.5\n", "'All' is the mean of the others.*--columns"),
+        (b",B,T,NK\na,1.5,2,NA\nb,2,3,NA\n", "line 2, NK is 'NA'"),
         (b",code,B,T\na,916,1.5,2\nb,931,2,3.5\n", "'code' holds large whole numbers.*--columns"),
         (b",B,B\na,1,2\nb,2,3\n", "two columns for 'B'"),
         (b",B,T\na,0,2\nb,0,3\n", "all values of B are zero"),
