@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from mps_recipes._shared.tables import read_table
 from mps_recipes._shared.text import listed
+from mps_recipes.pointnet.files import read_shape
 from mps_recipes.pointnet.meshes import read_mesh
 from mps_recipes.pointnet.tables import read_points
 
@@ -55,6 +56,10 @@ TEXTS = {
     "units between blanks": "z [mm] y [mm] x [mm]\n"
     + FRAME[["z", "y", "x"]].to_csv(sep=" ", header=False, index=False),
     "a note below": FRAME.to_csv(index=False) + "\nSource: the second scanner\n",
+    "a short survey": FRAME[[*"yxz"]].to_csv(header=["North", "East", "Elev"], index=False),
+    "MATLAB": FRAME.assign(n=9)[["n", *"xyz"]].to_csv(header=["Volume", "Centroid_1", "Centroid_2", "Centroid_3"]),
+    "numbers in a title": "Voxel size,0.5,0.5,2\nPixels,512,512\n" + FRAME.to_csv(index=False),
+    "a long comment far down": PLAIN + "\n" * 300 + "# This is the end of the first scan\n",
     "comments": "# 1 2 3\n" + PLAIN.replace("\n", " # a remark\n# a line\n", 1),
 }
 
@@ -136,6 +141,10 @@ def test_normals_and_parts_are_found_by_name(tmp_path):
         ("1,234\t2\t3\n12\t5\t6\n", "1,234 may mark decimals or thousands"),
         ("1.234;2;3\n12;5;6\n", "point in 1.234 may mark decimals or thousands"),
         ("x,y,z,name\n1,2,3,a\n4,5,6,b\n5,7,9,Total\n", "line 4 is a row of 'Total'"),
+        ("name,x,y,z\na,1,2,3\nb,3,4,5\nMean,2,3,4\nSD,1,1,1\nMax,3,4,5\n", "line 4 is a row of 'Mean'"),
+        ("x,y,uncertainty_z\n1,2,3\n4,5,6\n", "unclear whether x, y, uncertainty_z are"),
+        ("X,Y,Width,Height\n1,2,3,4\n4,5,6,7\n", "unclear whether X, Y, Height are"),
+        ("x,y,z\n?,2,3\nNA,NA,NA\n4,5,6\n7,8,9\n", "line 2, x is '\\?'"),
         ("x,y,intensity\n1,2,3\n4,5,6\n", "no column z"),
         ("x,y,z,x\n1,2,3,4\n4,5,6,7\n", "could each be x"),
         ("1,234\t2.5\t3\n12\t5\t6\n", "both commas and points"),
@@ -161,6 +170,15 @@ def test_the_user_can_list_the_columns(tmp_path, columns):
     for wrong, message in {"CX,CY": "lists 2 columns", "CX,CY,6": "no column '6'", "CX,3,CZ": "twice"}.items():
         with pytest.raises(ValueError, match=message):
             read(tmp_path, content, "xyz", listed(wrong))
+
+
+def test_a_trainings_columns_serve_only_in_a_table_that_has_them(tmp_path):
+    both = FRAME.assign(XM=POINTS[:, 0] + 1, YM=POINTS[:, 1] + 1, ZM=POINTS[:, 2] + 1).to_csv(index=False)
+    for trained_with in (["XM", "YM", "ZM"], ["4-6"]):
+        np.testing.assert_array_equal(read(tmp_path, both, "xyz", (), trained_with), POINTS + 1)
+        np.testing.assert_array_equal(read(tmp_path, PLAIN, "xyz", (), trained_with), POINTS)
+    with pytest.raises(ValueError, match="trained with --columns 2-4, but its header suggests others"):
+        read(tmp_path, FRAME.assign(intensity=7).to_csv(index=False), "xyz", (), ["2-4"])
 
 
 @pytest.mark.parametrize("digits", [2, 3])
@@ -207,6 +225,22 @@ def test_relative_indices_in_an_obj_file_count_back_from_their_own_line(tmp_path
     path.write_text(f"v 0 0 0\n{face}\n{objects[1]}")
     with pytest.raises(ValueError, match="before its first vertex"):
         read_mesh(path)
+
+
+def test_neither_a_comment_nor_a_vertex_of_no_face_changes_a_mesh(tmp_path):
+    (tmp_path / "a.obj").write_text("# From C:\\scans\\\nv 0 0 0\nv 900 0 0\nv 1 0 0\nv 0 1 0\nl 1 2\nf 1 3 \\\n4\n")
+    shape = read_shape(tmp_path / "a.obj")
+    np.testing.assert_allclose(shape.pos[shape.face[:, 0]], [[-0.5, -0.5, 0], [1, -0.5, 0], [-0.5, 1, 0]], rtol=2e-6)
+
+
+def test_several_clouds_in_a_glb_file_are_one_shape(tmp_path):
+    trimesh.Scene([trimesh.PointCloud(POINTS[:3]), trimesh.PointCloud(POINTS[3:])]).export(tmp_path / "a.glb")
+    assert sorted(read_mesh(tmp_path / "a.glb")[0].tolist()) == sorted(POINTS.tolist())
+
+
+def test_an_stl_file_that_zeros_fill_to_a_whole_block(tmp_path):
+    (tmp_path / "a.stl").write_bytes(trimesh.creation.box().export(file_type="stl").ljust(1024, b"\0"))
+    assert len(read_mesh(tmp_path / "a.stl")[1]) == 12
 
 
 def test_modelnets_header_without_a_line_break_is_read(tmp_path):

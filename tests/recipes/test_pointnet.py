@@ -172,6 +172,9 @@ def test_predictions_take_the_trainings_columns_and_replace_nothing(recipe, tmp_
     table = pd.read_csv("shapes/predictions.csv")
     pd.testing.assert_frame_equal(table, pd.read_csv("shapes/earlier-runs/1/predictions.csv"))
     assert table["file"].tolist() == ["'=0/0.csv", "'=0/2.csv", "'=1/1.csv", "'=1/3.csv"]
+    predictor, points = Predictor("run/checkpoint.pt", "cpu"), frame[["CX", "CY", "CZ"]].to_numpy()
+    with mps_ports.patch("pyg"):
+        pd.testing.assert_frame_equal(predictor(pd.DataFrame(points[:, ::-1], columns=[*"zyx"])), predictor(points))
     Path("shapes/empty.xyz").touch()
     assert "empty.xyz" in recipe(*command, "run/checkpoint.pt")
     torch.save({"model": Touches(tmp_path / "touched")}, "other.pt")

@@ -20,7 +20,7 @@ from mps_recipes._shared.run import Run
 RECIPES = {
     "flywing": ("careamics", "model.ckpt", "denoised.tif"),
     "lymph-node": ("scvi", "resume_state/mapping/model.pt", "abundance.csv"),
-    "pointnet-classification": ("pyg", "checkpoint.pt", "predictions.png"),
+    "pointnet-classification": ("pyg", "checkpoint.pt", "predictions.csv"),
     "scvi-integration": ("scvi", "latest.pt", "latent.csv"),
     "yolox-train": ("yolox", "latest_ckpt.pth", "training.png"),
 }

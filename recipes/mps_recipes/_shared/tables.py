@@ -6,11 +6,12 @@ pandas reads the rows in one call. The top of the file tells it the separator, t
 import codecs
 import csv
 import gzip
+import io
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ _GROUPED_DIGITS = r"[-+−]?\d[\d.,'’]*(?:\s+[-+−]?[\d.,]+)*"  # noqa: RUF00
 # A mark that cannot separate thousands, and a point that is more than the ".0" of a whole number.
 _DECIMAL, _POINT = r"(?:\b0|\d{4})[.,]|[.,](?!\d{3}\b)", r"\.(?!0\b)\d"
 # The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
-_COMMENT = re.compile(r"\s*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+\s*")
+_COMMENT = re.compile(r"[ \t]*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+[ \t]*")
 # The comma comes after the semicolon and the tab, so that "1,25;2,5;3,75" has three cells.
 _SEPARATORS = [";", "\t", "|", ",", " "]
 _TOP_LINES = 200
@@ -127,6 +128,17 @@ class Table(NamedTuple):
         return places
 
 
+class _WithoutComments(io.TextIOBase):
+    """A text file whose lines of comment are empty. Otherwise pandas would split them into cells."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text = text
+
+    def read(self, size: int | None = -1, /) -> str:
+        lines = self._text.read(size or -1) + self._text.readline()
+        return re.sub(f"\n{_COMMENT.pattern}.*", "\n", "\n" + lines)[1:]
+
+
 def as_numbers(column: pd.Series) -> pd.Series:
     """Return a column's numbers, with a decimal point or comma, and NaN for any other cell."""
     if pd.api.types.is_numeric_dtype(column):
@@ -177,7 +189,14 @@ def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: b
         needed = min(3 if separator == " " and len(cells) > 3 else 2, _count_numbers(typical))
         return len(cells) > 1 and _count_numbers(cells) >= needed
 
-    start = next(number for number, (cells, is_comment) in enumerate(rows) if not is_comment and is_data(cells))
+    def kinds(cells: list[str]) -> list[int]:
+        return [_count_numbers([cell]) for cell in cells if cell]
+
+    plain = [(number, cells) for number, (cells, is_comment) in enumerate(rows) if not is_comment]
+    # A line such as "Voxel size,0.5,0.5,2" is a title if it is unlike a typical row, and a row of names follows.
+    unlike = itertools.takewhile(lambda row: kinds(row[1]) != kinds(typical), plain)
+    names_at = next((number for number, cells in unlike if kinds(cells) == [0] * len(kinds(typical))), 0)
+    start = next(number for number, cells in plain if number >= names_at and is_data(cells))
     # pandas heads columns that have no names with their numbers, as in "0,1,2" or ",0,1,2".
     first, *rest = rows[start][0]
     if not has_header:
@@ -190,7 +209,7 @@ def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: b
     full = [
         (is_comment, number)
         for number, (cells, is_comment) in enumerate(rows[:start])
-        if sum(map(bool, cells)) >= fewest and not (is_comment and is_numbered)
+        if sum(map(bool, cells)) >= fewest and not (is_comment and is_numbered) and (is_comment or not is_data(cells))
     ]
     # A table with one column of numbers may have only one name.
     if len(typical) == 2 and start and any(rows[start - 1][0]) and not (is_numbered and rows[start - 1][1]):
@@ -236,7 +255,7 @@ def read_table(path: Path, *, has_header: bool = False) -> Table:
         texts = {place: str for cells in sample for place, cell in enumerate(cells) if as_text.fullmatch(cell)}
         text.seek(0)
         rows = pd.read_csv(
-            text,
+            _WithoutComments(text),
             sep=r"\s+" if separator == " " else separator,
             decimal=decimal or ".",
             # One more column than any row at the top has leaves room for a remark further down.
@@ -269,6 +288,7 @@ def _without_remarks(rows: pd.DataFrame) -> pd.DataFrame:
     cells = rows.notna().to_numpy().sum(1)
     is_kept = cells > 0
     if not pd.api.types.is_numeric_dtype(rows[0]):
+        # A spreadsheet puts some comments in quotes.
         is_kept &= ~rows[0].astype(str).str.match(_COMMENT.pattern).to_numpy(bool)
         end = np.flatnonzero(is_kept & (cells > 1)).max(initial=0) + 1
         is_kept[end:] &= as_numbers(rows[0].iloc[end:]).notna().to_numpy()

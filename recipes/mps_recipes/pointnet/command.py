@@ -113,9 +113,8 @@ def pointnet_predict(
     """Predict each shape's class, or each point's part, with a trained PointNet++."""
     _require_frameworks()
     from .._shared.run import Run
-    from .._shared.text import listed
     from . import prediction
 
     inputs, outputs = [model, data], [prediction.PREDICTIONS]
     with Run("pointnet-predict", quick=False, device=device, out=out, seed=seed, inputs=inputs, outputs=outputs) as run:
-        prediction.main(run, model, data, points, None if columns is None else listed(columns))
+        prediction.main(run, model, data, points, columns)

@@ -70,10 +70,11 @@ def read_shape(path: Path, columns: Sequence[str] = ()) -> Data:
     if path.suffix.lower() in TABLES:
         return Data(pos=normalised(read_points(path, POSITION, columns)))
     vertices, faces = meshes.read_mesh(path)
-    data = Data(pos=normalised(vertices))
-    if faces is not None:
-        data.face = torch.tensor(faces, dtype=torch.int32).T
-    return data
+    if faces is None:
+        return Data(pos=normalised(vertices))
+    # A vertex of no face, such as the end of a guide line, would shift and shrink the shape.
+    used, corners = np.unique(faces, return_inverse=True)
+    return Data(pos=normalised(vertices[used]), face=torch.tensor(corners.reshape(-1, 3), dtype=torch.int32).T)
 
 
 def read_all(paths: list[Path], read: Callable[[Path], Data], run: Run) -> list[Data]:

@@ -22,8 +22,8 @@ _Polygons = tuple[np.ndarray, np.ndarray | Sequence[Sequence[float]]]
 
 
 def _rows(text: bytes) -> list[list[bytes]]:
-    """Return the words of each line that has any outside a comment."""
-    return [words for line in text.splitlines() if (words := line.partition(b"#")[0].split())]
+    """Return the words of each line that has any."""
+    return [words for line in text.splitlines() if (words := line.split())]
 
 
 def _positions(rows: list[list[bytes]]) -> np.ndarray:
@@ -49,8 +49,10 @@ def _read_off(content: bytes) -> _Polygons:
 
 def _read_obj(content: bytes) -> _Polygons:
     vertices, faces = [], []
-    # A backslash continues a line. The indices of textures and normals, which follow a slash, are not needed.
-    for kind, *words in _rows(re.sub(rb"/[-/\d]*", b"", re.sub(rb"\\\r?\n", b" ", content))):
+    # The indices of textures and normals, which follow a slash, are not needed.
+    content = re.sub(rb"#[^\r\n]*|/[-/\d]*", b"", content)
+    # A backslash continues a line, unless it ended a comment, as that of a Windows folder does.
+    for kind, *words in _rows(re.sub(rb"\\\r?\n", b" ", content)):
         if kind == b"v":
             vertices.append(words)
         elif kind == b"f":
@@ -65,6 +67,10 @@ def _read_obj(content: bytes) -> _Polygons:
 def _read_with_trimesh(kind: str, content: bytes) -> _Polygons:
     shape = trimesh.load(io.BytesIO(content), kind, process=False, skip_materials=True)
     if isinstance(shape, trimesh.Scene):
+        parts = shape.dump()
+        # trimesh joins meshes, but makes an empty mesh of several clouds.
+        if parts and all(isinstance(part, trimesh.PointCloud) for part in parts):
+            return np.vstack([part.vertices for part in parts]), ()
         shape = shape.to_geometry()
     return np.asarray(shape.vertices), np.asarray(getattr(shape, "faces", ()))
 
@@ -72,7 +78,7 @@ def _read_with_trimesh(kind: str, content: bytes) -> _Polygons:
 def _read_stl(content: bytes) -> _Polygons:
     # A binary file has 80 bytes of text, the number of its triangles, and 50 bytes for each. Some programs pad it.
     size = 84 + 50 * int.from_bytes(content[80:84], "little")
-    if size <= len(content) < size + 50:
+    if size <= len(content) and len(content.rstrip(b"\0")) < size + 50:
         return _read_with_trimesh("stl", content[:size])
     # A solid's name may be in any encoding, and may have a keyword in it.
     text = re.sub(rb"solid[^\r\n]*", b"solid", content.lower())

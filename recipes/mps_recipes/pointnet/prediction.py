@@ -19,17 +19,17 @@ from .._shared.limits import MAX_POINTS
 from .._shared.old_checkpoints import upgrade_pointnet
 from .._shared.run import Run
 from .._shared.tables import write_table
+from .._shared.text import listed
 from . import files, tables
 from .classification import sample
 from .networks import Classifier, Segmenter
+from .training import PREDICTIONS
 
 __all__ = ["Predictor"]
 
-PREDICTIONS = "predictions.csv"
 _POINTS_IN_A_BATCH = 32_768
 # A shape's scores are the mean over this many samples of its points, since those of one sample vary widely.
 _SAMPLES = 4
-_SEGMENTER_COLUMNS = (*tables.POSITION, *tables.NORMAL)
 
 
 def _load(path: Path) -> tuple[Classifier | Segmenter, dict[str, Any]]:
@@ -75,7 +75,7 @@ class Predictor:
         device: Where to predict. None picks ``mps``, then ``cuda``, then ``cpu``.
         points: The number of points that it was trained with, for an older checkpoint that does not say.
         columns: The names or numbers of a table's columns with x, y and z and, to segment, with the normal. None means
-            those that ``--columns`` gave the training, if any.
+            those that ``--columns`` gave the training, in each table that has them.
         seed: The seed for sampling points. A shape's result depends on it, but not on the shapes before.
 
     Attributes:
@@ -93,22 +93,25 @@ class Predictor:
         device: str | torch.device | None = None,
         *,
         points: int | None = None,
-        columns: Sequence[str] | None = None,
+        columns: str | Sequence[str] | None = None,
         seed: int = 0,
     ) -> None:
         network, checkpoint = _load(Path(model))
         self.labels: list[str] = checkpoint["labels"]
         self.points = _number_of_points(Path(model), checkpoint, points)
         self.segments = isinstance(network, Segmenter)
-        self._columns = tuple(map(str, checkpoint["settings"].get("--columns", ()) if columns is None else columns))
+        self._columns = listed(columns) if isinstance(columns, str) else tuple(map(str, columns or ()))
+        self._trained_with = checkpoint["settings"].get("--columns", ()) if columns is None else ()
+        self._wanted = (*tables.POSITION, *tables.NORMAL) if self.segments else tables.POSITION
         self._device = torch.device(device or default_device())
         self._network, self._seed = network.to(self._device).eval(), seed
 
-    def __call__(self, shape: str | os.PathLike[str] | np.ndarray | Tensor) -> pd.DataFrame:
+    def __call__(self, shape: str | os.PathLike[str] | pd.DataFrame | np.ndarray | Tensor) -> pd.DataFrame:
         """Predict one shape.
 
         Args:
-            shape: A file, or positions of shape (points, 3). A segmenter needs the normals too, as (points, 6).
+            shape: A file, a DataFrame whose columns are chosen as a file's are, or positions of shape (points, 3). A
+                segmenter needs the normals too, as (points, 6).
 
         Returns:
             From a classifier, one row with the ``class`` and a ``score_NAME`` for each class, which sum to 1. From a
@@ -125,10 +128,11 @@ class Predictor:
         return self._predict(prepared)
 
     def _from_array(self, array: Any) -> Data:
+        if isinstance(array, pd.DataFrame):
+            return self._from_table(array)
         values = np.asarray(array.detach().cpu() if isinstance(array, Tensor) else array, "float64")
-        wanted = _SEGMENTER_COLUMNS if self.segments else tables.POSITION
-        if values.ndim != 2 or values.shape[1] != len(wanted):
-            raise ValueError(f"it must have the columns {', '.join(wanted)}, but its shape is {values.shape}")
+        if values.ndim != 2 or values.shape[1] != len(self._wanted):
+            raise ValueError(f"it must have the columns {', '.join(self._wanted)}, but its shape is {values.shape}")
         shape = Data(pos=files.normalised(values[:, :3]))
         if self.segments:
             shape.x, shape.given = torch.tensor(values[:, 3:], dtype=torch.float32), values[:, :3]
@@ -136,13 +140,14 @@ class Predictor:
                 raise ValueError("it has NaN or infinite normals")
         return shape
 
+    def _from_table(self, source: Path | pd.DataFrame) -> Data:
+        return self._from_array(tables.read_points(source, self._wanted, self._columns, self._trained_with))
+
     def _read(self, path: Path) -> Data:
         if path.suffix.lower() not in (suffixes := files.TABLES if self.segments else files.MESHES + files.TABLES):
             needs = "a table of points with their normals" if self.segments else "a mesh or a table of points"
             raise ValueError(f"it must be {needs} ({', '.join(suffixes)})")
-        if self.segments:
-            return self._from_array(tables.read_points(path, _SEGMENTER_COLUMNS, self._columns))
-        return files.read_shape(path, self._columns)
+        return self._from_table(path) if path.suffix.lower() in files.TABLES else files.read_shape(path)
 
     def _scores(self, clouds: list[Data]) -> Tensor:
         """Return, on the CPU, the probabilities for each cloud or for each of their points."""
@@ -172,7 +177,7 @@ class Predictor:
         return table
 
 
-def main(run: Run, model: Path, data: Path, points: int | None, columns: Sequence[str] | None) -> None:
+def main(run: Run, model: Path, data: Path, points: int | None, columns: str | None) -> None:
     """Predict the file ``data``, or every shape under that folder, and write ``predictions.csv``."""
     with run.step("Read the model and the shapes"):
         predictor = Predictor(model, run.device, points=points, columns=columns, seed=run.seed)

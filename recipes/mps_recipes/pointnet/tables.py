@@ -13,10 +13,12 @@ POSITION = ("x", "y", "z")
 NORMAL = ("nx", "ny", "nz")
 # The names of ParaView, of napari and scikit-image (whose first axis is z), and of surveyors.
 _OTHER_NAMES = {
-    "x": "points 0|(axis|centroid) 2|easting",
-    "y": "points 1|(axis|centroid) 1|northing",
-    "z": "points 2|(axis|centroid) 0|elevation|height",
+    "x": "points 0|(axis|centroid) 2|east(ing)?",
+    "y": "points 1|(axis|centroid) 1|north(ing)?",
+    "z": "points 2|(axis|centroid) 0|elev(ation)?|height",
 }
+# MATLAB counts from 1, and its first axis is x.
+_MATLAB_NAMES = {f"Centroid_{number}": f"Centroid_{axis}" for number, axis in enumerate(POSITION, 1)}
 # What a column's name may be, once it is in lower case with spaces between its words. Better matches come first.
 _NAME_PATTERNS = {
     **{axis: (axis, rf"(?!.*\bnorm)(.* )?(pos|position|coord)?{axis}( .*)?", _OTHER_NAMES[axis]) for axis in POSITION},
@@ -32,6 +34,8 @@ _NO_POSITION = re.compile(
     r"|area|volume|vol|surface|size|radius|diameter|intensity)( .*)?"
 )
 _SUMMARY = re.compile(r"(grand )?total:?|sum|mean|average", re.IGNORECASE)
+# The mean can come above a few other rows, as it does above ImageJ's SD, Min and Max.
+_SUMMARY_ROWS = 5
 # A table with more columns than this, and fewer rows than columns, probably has a point in each column.
 _MAX_LIKELY_COLUMNS = 32
 
@@ -55,6 +59,8 @@ def _read_array(path: Path) -> Table:
 
 def _words(header: list[str]) -> list[str]:
     """Return the columns' names in lower case, with spaces between their words, and the axes of space from 0 to 2."""
+    if "Centroid_0" not in header:
+        header = [_MATLAB_NAMES.get(name, name) for name in header]
     # A capital after a small letter starts a word, as in CentroidX. What is in brackets is a unit.
     spaced = [re.sub("([a-z])([A-Z])", r"\1 \2", re.sub(r"\[.*?\]|\(.*?\)", "", name)) for name in header]
     words = [" ".join(re.findall(r"[^\W_]+", name.lower())) for name in spaced]
@@ -87,6 +93,14 @@ def _named_columns(header: list[str], wanted: Sequence[str]) -> dict[str, int]:
             if found:
                 places[name] = found[0]
                 break
+    if set(POSITION) <= set(places):
+        axes = [places[axis] for axis in POSITION]
+        # Beside x and y, neither "uncertainty z" nor the height that goes with a width is a coordinate.
+        has_other_name = any(re.fullmatch(_OTHER_NAMES[axis], words[places[axis]]) for axis in POSITION)
+        is_size = words[places["z"]] == "height" and "width" in words
+        if is_size or not (has_other_name or axes in _lettered_columns(words)):
+            names = ", ".join(header[place] for place in axes)
+            raise ValueError(f"it is unclear whether {names} are x, y, z. Choose the columns with --columns")
     return places
 
 
@@ -134,16 +148,39 @@ def _by_order(table: Table, header: list[str], wanted: Sequence[str]) -> list[in
     return chosen
 
 
-def _choose_columns(table: Table, wanted: Sequence[str], columns: Sequence[str]) -> list[int]:
-    """Return the wanted columns: those that the user lists, or by their names, or else by their order."""
-    headers = [cells for cells in table.above if len(cells) >= 3] or [[]]
-    if columns:
-        given = table.places(max(reversed(headers), key=lambda cells: len({*cells} & {*columns})), columns)
-        # The list that a segmenter was trained with also serves for files that lack the parts.
-        if len(given) not in (len(wanted), len(wanted) + (wanted[-1] == NORMAL[-1])):
-            raise ValueError(f"--columns lists {len(given)} columns, but must list those of {', '.join(wanted)}")
-        return given[: len(wanted)]
-    for header in reversed(headers):
+def _headers(table: Table) -> list[list[str]]:
+    """Return the lines that could be the header, from the nearest to the rows. Without any, that is an empty one."""
+    return [cells for cells in reversed(table.above) if len(cells) >= 3] or [[]]
+
+
+def _listed_columns(table: Table, wanted: Sequence[str], columns: Sequence[str]) -> list[int]:
+    """Return the columns that ``--columns`` lists."""
+    given = table.places(max(_headers(table), key=lambda cells: len({*cells} & {*columns})), columns)
+    # The list that a segmenter was trained with also serves for files that lack the parts.
+    if len(given) not in (len(wanted), len(wanted) + (wanted[-1] == NORMAL[-1])):
+        raise ValueError(f"--columns lists {len(given)} columns, but must list those of {', '.join(wanted)}")
+    return given[: len(wanted)]
+
+
+def _as_in_training(table: Table, wanted: Sequence[str], columns: Sequence[str]) -> list[int]:
+    """Return the columns that a training listed, or else, in a table that lacks them, the usual ones."""
+    try:
+        # A new table need not have the segmenter's parts.
+        places = _listed_columns(table, wanted, columns[: len(wanted)])
+    except ValueError:
+        return _choose_columns(table, wanted)
+    header = _headers(table)[0]
+    if columns[0] not in header and (lettered := _lettered_columns(_words(header))) and places[:3] not in lettered:
+        raise ValueError(
+            f"the model was trained with --columns {','.join(columns)}, but its header suggests others. "
+            f"Choose from {', '.join(header)} with --columns"
+        )
+    return places
+
+
+def _choose_columns(table: Table, wanted: Sequence[str]) -> list[int]:
+    """Return the wanted columns by their names, or else by their order."""
+    for header in _headers(table):
         places = _named_columns(header, wanted)
         if len(places) == len(wanted):
             _refuse_split_numbers(table.rows, len(header), places["x"])
@@ -151,7 +188,7 @@ def _choose_columns(table: Table, wanted: Sequence[str], columns: Sequence[str])
         if len(places.keys() & set(POSITION)) == 2:
             missing = next(name for name in POSITION if name not in places)
             raise ValueError(f"its header names no column {missing}. Choose from {', '.join(header)} with --columns")
-    return _by_order(table, headers[-1], wanted)
+    return _by_order(table, _headers(table)[0], wanted)
 
 
 def _without_counts(table: Table) -> Table:
@@ -170,13 +207,20 @@ def _without_counts(table: Table) -> Table:
     return table._replace(rows=table.rows[~is_count])
 
 
-def read_points(path: Path, wanted: Sequence[str] = POSITION, columns: Sequence[str] = ()) -> np.ndarray:
+def read_points(
+    source: Path | pd.DataFrame,
+    wanted: Sequence[str] = POSITION,
+    columns: Sequence[str] = (),
+    trained_with: Sequence[str] = (),
+) -> np.ndarray:
     """Read some columns of a table of points.
 
     Args:
-        path: A ``.npy`` file, or text. Titles, comments, a header and a line with the number of points may come first.
+        source: A DataFrame, a ``.npy`` file, or text. Titles, comments, a header and a line with the number of points
+            may come first.
         wanted: The columns, from x, y, z, nx, ny, nz and part. If no header names them, they must come in this order.
         columns: The file's names or numbers for those columns, as ``--columns`` lists them.
+        trained_with: The same from a model's training. They serve only without ``columns``, and if the table has them.
 
     Returns:
         Finite float64 values of shape (points, len(wanted)).
@@ -184,8 +228,12 @@ def read_points(path: Path, wanted: Sequence[str] = POSITION, columns: Sequence[
     Raises:
         ValueError: If the file holds no such table, or another number of points than it declares.
     """
-    is_array = path.suffix.lower() == ".npy"
-    table = _without_counts(_read_array(path) if is_array else read_table(path))
+    is_array = isinstance(source, Path) and source.suffix.lower() == ".npy"
+    if isinstance(source, Path):
+        table = _without_counts(_read_array(source) if is_array else read_table(source))
+    else:
+        rows = source.set_axis(range(source.shape[1]), axis=1).set_axis(range(1, len(source) + 1))
+        table = Table(rows, [list(map(str, source.columns))])
     if table.rows.empty or not table.filled:
         raise ValueError("it has no points")
     length, width = len(table.rows), table.filled[-1] + 1
@@ -194,6 +242,10 @@ def read_points(path: Path, wanted: Sequence[str] = POSITION, columns: Sequence[
         table = table._replace(rows=turned)
     elif not table.above and width > max(length, _MAX_LIKELY_COLUMNS):
         raise ValueError(f"it has {length} rows and {width} columns, but must have a row for each point")
-    if summaries := [cell for cell in table.rows.iloc[-1] if _SUMMARY.fullmatch(str(cell))]:
-        raise ValueError(f"line {table.rows.index[-1]} is a row of {summaries[0]!r}, and not a point. Remove it")
-    return table.numbers(_choose_columns(table, wanted, columns), wanted)
+    for line, *cells in table.rows.tail(_SUMMARY_ROWS).itertuples():
+        if summaries := [cell for cell in cells if _SUMMARY.fullmatch(str(cell))]:
+            raise ValueError(f"line {line} is a row of {summaries[0]!r}, and not a point. Remove all such rows")
+    if columns:
+        return table.numbers(_listed_columns(table, wanted, columns), wanted)
+    places = _as_in_training(table, wanted, trained_with) if trained_with else _choose_columns(table, wanted)
+    return table.numbers(places, wanted)

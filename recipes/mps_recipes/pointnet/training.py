@@ -17,8 +17,9 @@ from .._shared.digest import CONTENT
 from .._shared.old_checkpoints import upgrade_pointnet
 from .._shared.run import Run
 
-# The first name must be the checkpoint's.
-OUTPUTS = ("checkpoint.pt", "history.png", "predictions.png")
+PREDICTIONS = "predictions.csv"
+# The first name must be the checkpoint's. The last is pointnet-predict's, which a newer model outdates too.
+OUTPUTS = ("checkpoint.pt", "history.png", "predictions.png", PREDICTIONS)
 _LEARNING_RATE = 0.001
 _BATCH_NORM_MOMENTUM = 0.1
 
