@@ -125,7 +125,11 @@ class CAREamistMPS(CAREamist):
         if data_type == "tiff" and write_type in (None, "tiff") and not options.get("write_func_kwargs"):
             channels = options.get("channels") or self.config.data_config.channels
             files, keeps_channels = files_in(pred_data, data_type), channels in (None, "all")
-            writer = TiffWriter(files, folder, options.get("output_axes"), keeps_channels=keeps_channels)
+            # CARE's results are on the scale of its targets, which the input's calibration does not describe.
+            keeps_scale = self.config.algorithm_config.algorithm != "care"
+            writer = TiffWriter(
+                files, folder, options.get("output_axes"), keeps_channels=keeps_channels, keeps_scale=keeps_scale
+            )
             options = options | {"write_type": "custom", "write_extension": EXTENSION, "write_func": writer}
         has_target = options.get("pred_data_target") is not None
         if data_type == "zarr" and write_type in (None, "zarr") and as_paths(pred_data) and not has_target:

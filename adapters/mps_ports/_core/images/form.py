@@ -19,7 +19,9 @@ _RANGE_KEYS = ("min", "max", "Ranges")
 _PER_PLANE_KEYS = ("Labels", "LUTs", "Ranges", "mode")
 # ImageJ keeps these outside its ASCII description.
 _UNICODE_KEYS = ("Info", "Labels")
-_TEXT_TAGS = ("DocumentName", "Make", "Model", "DateTime", "Artist", "Copyright")
+_ALPHAS = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
+# tifffile writes these itself, and would take a result for a file in the format of the software that is named.
+_WRITERS_TAGS = ("ImageDescription", "Software")
 
 
 def _escaped(value: object) -> object:
@@ -34,11 +36,10 @@ def _without(metadata: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _tags(file: tifffile.TiffFile, page: tifffile.TiffPage) -> dict[str, Any]:
-    """Return the page's resolution, orientation, colour table and credits, as arguments of ``tifffile.imwrite``."""
-    texts = [page.tags[name] for name in _TEXT_TAGS if name in page.tags]
-    tags: dict[str, Any] = {
-        "extratags": [(tag.code, "s", 0, tag.value.encode(), True) for tag in texts if isinstance(tag.value, str)]
-    }
+    """Return the page's resolution, orientation, colour table and texts, as arguments of ``tifffile.imwrite``."""
+    # Electron microscopes, for one, keep their pixel size in a text tag of their own.
+    texts = [tag for tag in page.tags if tag.dtype == tifffile.DATATYPE.ASCII and tag.name not in _WRITERS_TAGS]
+    tags: dict[str, Any] = {"extratags": [tag.astuple() for tag in texts]}
     if orientation := page.tags.get("Orientation"):
         tags["extratags"].append((orientation.code, "H", 1, int(orientation.value), False))
     sizes = [page.tags.valueof(f"{axis}Resolution") for axis in "XY"]
@@ -46,9 +47,15 @@ def _tags(file: tifffile.TiffFile, page: tifffile.TiffPage) -> dict[str, Any]:
         tags |= {"resolution": tuple(sizes), "resolutionunit": page.resolutionunit}
     if file.is_imagej and not file.is_ome and np.shape(page.colormap) == (3, 256):
         tags["colormap"] = page.colormap
-    elif page.description and not (file.is_ome or file.is_imagej or page.description.startswith(("{", "shape="))):
+    elif page.description and not (file.is_ome or file.is_imagej or page.is_shaped):
         tags["description"] = page.description.encode()
     return tags
+
+
+def _has_alpha(page: tifffile.TiffPage) -> bool:
+    """Return whether the last sample is opacity. Unless told otherwise, tifffile marks any four planes as RGBA."""
+    is_picture = page.dtype == np.uint8 and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+    return page.extrasamples in _ALPHAS and (is_picture or not page.is_shaped)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +70,7 @@ class TiffForm:
         photometric: ``"minisblack"``, ``"miniswhite"`` or ``"rgb"``.
         samples: ``"contig"`` if the channels are within each pixel, ``"separate"`` if they are the planes of a page,
             and None if each has pages of its own.
+        has_alpha: Whether the last of those samples is opacity.
     """
 
     kind: str = "plain"
@@ -71,6 +79,7 @@ class TiffForm:
     tags: dict[str, Any] = dataclasses.field(default_factory=dict)
     photometric: str = "minisblack"
     samples: str | None = None
+    has_alpha: bool = False
 
     @classmethod
     def of(cls, file: tifffile.TiffFile, image: tifffile.TiffPageSeries) -> Self:
@@ -91,6 +100,7 @@ class TiffForm:
             _tags(file, page),
             "rgb" if is_rgb else "miniswhite" if page.photometric == PHOTOMETRIC.MINISWHITE else "minisblack",
             ("separate" if is_planar else "contig") if has_samples else None,
+            has_samples and _has_alpha(page),
         )
 
     @property
@@ -102,7 +112,7 @@ class TiffForm:
         """Return the form without what it says about each channel, for a result that has others."""
         grey = "minisblack" if self.photometric == "rgb" else self.photometric
         metadata = _without(self.metadata, _PER_PLANE_KEYS)
-        return dataclasses.replace(self, metadata=metadata, photometric=grey, samples=None)
+        return dataclasses.replace(self, metadata=metadata, photometric=grey, samples=None, has_alpha=False)
 
     def keeps_order(self, axes: str) -> bool:
         """Return whether this format stores floats with these axes in their order."""
@@ -148,6 +158,7 @@ class TiffForm:
             metadata=metadata | {"axes": order},
             photometric=photometric,
             planarconfig=samples,
+            extrasamples=["unassalpha"] if samples and self.has_alpha else None,
             **self.tags,
         )
         if self.kind == "ome" and self.ome_xml:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -23,6 +23,7 @@ pillow_heif.register_heif_opener()
 # In other formats the further frames are not pictures of their own, but previews, layers or depth maps.
 _FORMATS_WITH_PAGES = ("AVIF", "GIF", "HEIF", "PNG", "WEBP")
 _GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+_PRIMARY_COLOURS = [[255, 0, 0], [0, 255, 0], [0, 0, 255]]
 
 
 class Picture(NamedTuple):
@@ -84,9 +85,10 @@ def from_pillow(image: Image.Image) -> Picture:
     return Picture(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def _open_with_pillow(path: Path) -> Image.Image:
+def _open_with_pillow(stream: IO[bytes]) -> Image.Image:
+    """Given a path, Pillow would map an uncompressed TIFF file into memory, and scramble one that is rotated."""
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(path)
+        return Image.open(stream)
 
 
 def _read_frame(image: Image.Image, path: Path, number: int | None) -> Picture:
@@ -107,7 +109,7 @@ def _read_tiff_page(file: tifffile.TiffFile, path: Path, number: int) -> Picture
     require_whole_page(page)
     if page.photometric not in (*_GREYS, PHOTOMETRIC.RGB) or page.bitspersample in (1, 2, 4):
         # Pillow turns fewer than 8 bits, palettes, CMYK, YCbCr and Lab into RGB.
-        with _open_with_pillow(path) as image:
+        with path.open("rb") as stream, _open_with_pillow(stream) as image:
             return _read_frame(image, path, number)
     if page.photometric in _GREYS and page.samplesperpixel > 2:
         raise ValueError(f"its {page.samplesperpixel} channels are not marked as colours. Save it as RGB or as grey")
@@ -116,6 +118,32 @@ def _read_tiff_page(file: tifffile.TiffFile, path: Path, number: int) -> Picture
     if pixels.dtype != np.uint8:
         return _deep_picture(pixels, page.photometric, file.pages.first.description)
     return Picture(~pixels if page.photometric == PHOTOMETRIC.MINISWHITE else pixels)
+
+
+def _colour_order(file: tifffile.TiffFile) -> list[int] | None:
+    """Return the channels that are red, green and blue, if the file is a composite in which ImageJ shows just those."""
+    metadata = file.imagej_metadata or {}
+    if (metadata.get("mode"), metadata.get("channels")) != ("composite", 3) or file.pages.first.samplesperpixel > 1:
+        return None
+    # Each table ends in its channel's colour. Without tables, ImageJ takes red, green and blue in this order.
+    colours = [table[:, -1].tolist() for table in metadata.get("LUTs", [])] or _PRIMARY_COLOURS
+    return list(map(colours.index, _PRIMARY_COLOURS)) if sorted(colours, reverse=True) == _PRIMARY_COLOURS else None
+
+
+def _read_channels(channels: list[Page]) -> Picture:
+    return Picture(np.dstack([channel.read().pixels for channel in channels]))
+
+
+def _tiff_pages(file: tifffile.TiffFile, path: Path) -> list[Page]:
+    require_all_pages(file)
+    stored = [page for page in file.pages if not page.is_reduced] or list(file.pages)
+    read = functools.partial(_read_tiff_page, file, path)
+    pages = [Page(page.imagewidth * page.imagelength, functools.partial(read, page.index)) for page in stored]
+    if not (order := _colour_order(file)):
+        return pages
+    # ImageJ saves a colour picture of 16 bits with a page for each colour.
+    pictures = [[pages[first + channel] for channel in order] for first in range(0, len(pages), 3)]
+    return [Page(channels[0].area, functools.partial(_read_channels, channels)) for channels in pictures]
 
 
 @contextlib.contextmanager
@@ -131,12 +159,9 @@ def open_pages(path: str | os.PathLike[str]) -> Iterator[list[Page]]:
     with naming_faults(path), Path(path).open("rb") as stream:
         if stream.read(4) in TiffImagePlugin.PREFIXES:
             with tifffile.TiffFile(path) as file:
-                require_all_pages(file)
-                pages = [page for page in file.pages if not page.is_reduced] or list(file.pages)
-                read = functools.partial(_read_tiff_page, file, Path(path))
-                yield [Page(page.imagewidth * page.imagelength, functools.partial(read, page.index)) for page in pages]
+                yield _tiff_pages(file, Path(path))
         else:
-            with _open_with_pillow(Path(path)) as image:
+            with _open_with_pillow(stream) as image:
                 count = getattr(image, "n_frames", 1) if image.format in _FORMATS_WITH_PAGES else 1
                 read = functools.partial(_read_frame, image, Path(path))
                 numbers = range(count) if count > 1 else [None]

@@ -8,10 +8,12 @@ from . import ome
 
 
 def _is_thumbnail(series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries) -> bool:
-    """Return whether an image is marked as a reduced copy, or is a single plane that is smaller than ``largest``'s."""
+    """Return whether an image is marked as a reduced copy, or looks like one: a plane of at most half the sides."""
     page, full = series.keyframe, largest.keyframe
-    is_smaller = page.imagelength < full.imagelength and page.imagewidth < full.imagewidth
-    return series is not largest and (page.is_reduced or (series.size == page.size and is_smaller))
+    is_small = 2 * page.imagelength <= full.imagelength and 2 * page.imagewidth <= full.imagewidth
+    # Beside another single plane, one of more than 8 bits is more likely a second measurement.
+    is_preview = series.size == page.size and (series.dtype == "uint8" or largest.size > full.size)
+    return series is not largest and (page.is_reduced or (is_small and is_preview))
 
 
 def _has_planes_in(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> bool:

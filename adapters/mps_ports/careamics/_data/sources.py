@@ -1,12 +1,14 @@
 """Turn the folders and stores that a user names into the images in them, where upstream would take too many."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from careamics.config.support import SupportedData
 
-from ..._core.folders import is_system_file
+from ..._core.fallback import PortWarning
+from ..._core.folders import first_few, is_system_file
 from . import ome_zarr
 
 # The arguments of ``train`` and ``predict`` that name images.
@@ -31,7 +33,11 @@ def _files(source: object, data_type: str) -> tuple[list[Path], bool]:
     """Return the files that upstream would list, without the system's own, and whether there were any of those."""
     if not (isinstance(source, str | Path) and Path(source).is_dir()):
         return list(map(Path, as_paths(source))), False
-    found = sorted(Path(source).rglob(SupportedData.get_extension_pattern(data_type)))
+    pattern = SupportedData.get_extension_pattern(data_type)
+    found = sorted(Path(source).rglob(pattern))
+    if capitals := sorted(set(Path(source).rglob(pattern.upper())) - set(found)):
+        message = f"CAREamics reads no extension in capitals, so rename these to include them: {first_few(capitals)}"
+        warnings.warn(message, PortWarning, stacklevel=2)
     files = [file for file in found if not any(map(is_system_file, file.relative_to(source).parts))]
     return files, 0 < len(files) < len(found)
 

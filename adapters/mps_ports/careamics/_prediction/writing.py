@@ -21,9 +21,13 @@ class TiffWriter:
         folder: The folder of the results.
         output_axes: The axes of the results, if the user named others than the input's.
         keeps_channels: Whether the network gets all channels, in their order.
+        keeps_scale: Whether the results are on the scale of their inputs' stored values.
     """
 
-    def __init__(self, sources: list[Path], folder: Path, output_axes: str | None, *, keeps_channels: bool) -> None:
+    def __init__(
+        self, sources: list[Path], folder: Path, output_axes: str | None, *, keeps_channels: bool, keeps_scale: bool
+    ) -> None:
+        self._keeps_scale = keeps_scale
         self._folder, self._output_axes, self._keeps_channels = folder, output_axes, keeps_channels
         self._base = Path(os.path.commonpath([source.absolute().parent for source in sources] or [folder]))
         self._sources_by_name = collections.defaultdict(list)
@@ -41,7 +45,7 @@ class TiffWriter:
             raise FileExistsError(f"There is a result at {file_path} already. Choose another prediction_dir.")
         source = self._source_of(file_path)
         with open_stack(source, source) as image:
-            voxels, form, axes = image.calibrated(img), image.form, image.axes
+            voxels, form, axes = image.calibrated(img) if self._keeps_scale else img, image.form, image.axes
             if voxels.shape != image.shape or self._output_axes or not self._keeps_channels:
                 form = form.for_other_channels()
                 axes = self._output_axes or axes.replace("S", "C")

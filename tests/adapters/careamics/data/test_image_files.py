@@ -59,6 +59,23 @@ def test_each_result_has_the_form_of_its_input(careamist, expected, tmp_path):
         careamist.predict_to_disk(folder / "c.tif", prediction_dir=tmp_path / "out", **ZYX)
 
 
+@pytest.mark.filterwarnings("ignore:.*Batch normalization is used")
+def test_a_name_in_capitals_is_not_passed_over_in_silence(careamist, tmp_path):
+    for name in ("a.tif", "b.TIF"):
+        tifffile.imwrite(tmp_path / name, VOXELS)
+    with pytest.warns(UserWarning, match=r"rename these.*b\.TIF"):
+        assert len(careamist.predict(tmp_path, **ZYX)[0]) == 1
+
+
+def test_cares_result_keeps_the_scale_of_its_targets(tmp_path):
+    care = CAREamistMPS(configuration("care", "YX", "cpu", steps=1), work_dir=tmp_path, enable_progress_bar=False)
+    care.train(train_data=image(48, 48) + 32768, train_data_target=image(48, 48))
+    stored, signed = (VOXELS[0] + 32768).astype("uint16"), {"cf": 0, "c0": -32768.0, "c1": 1.0}
+    tifffile.imwrite(tmp_path / "a.tif", stored, imagej=True, metadata=signed)
+    care.predict_to_disk(tmp_path / "a.tif", data_type="tiff", prediction_dir=tmp_path / "out")
+    np.testing.assert_allclose(tifffile.imread(tmp_path / "out/a.tiff"), care.predict(stored)[0][0], rtol=5e-7)
+
+
 def test_files_of_one_name_in_two_folders_keep_their_own_voxel_size(careamist, tmp_path):
     pytest.importorskip("careamics", "0.3.5")
     (tmp_path / "in/in").mkdir(parents=True)
