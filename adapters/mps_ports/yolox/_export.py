@@ -30,9 +30,8 @@ class _BoxesAndScores(nn.Module):
         red, green, blue = image.split(1, dim=1)
         prediction = self.model(torch.cat([blue, green, red], dim=1))
         centres, half_sides = prediction[..., :2], prediction[..., 2:4] / 2
-        return torch.cat([centres - half_sides, centres + half_sides], dim=2), prediction[..., 4:5] * prediction[
-            ..., 5:
-        ]
+        boxes = torch.cat([centres - half_sides, centres + half_sides], dim=2)
+        return boxes, prediction[..., 4:5] * prediction[..., 5:]
 
 
 def _write_onnx(program: torch.export.ExportedProgram, metadata: dict[str, str], path: Path) -> None:

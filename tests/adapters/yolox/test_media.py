@@ -50,14 +50,39 @@ def test_any_tiff_of_a_picture_gives_that_picture(tmp_path_factory, layout, bits
 
 @pytest.mark.parametrize("mode", ["1", "P", "CMYK", "YCbCr", "I;16"])
 @pytest.mark.parametrize("orientation", [3, 6])
-def test_pillows_own_tiff_files_are_turned_once(tmp_path, mode, orientation):
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_pillows_own_tiff_files_are_turned_once(tmp_path, mode, orientation, is_compressed):
     image = Image.fromarray(RGB[..., 0].astype(np.uint16)) if mode == "I;16" else Image.fromarray(RGB).convert(mode)
-    compression = {"1": "group4"}.get(mode, "tiff_lzw")
+    compression = {"1": "group4"}.get(mode, "tiff_lzw") if is_compressed or mode == "YCbCr" else None
     image.save(tmp_path / "plain.tif", compression=compression)
     image.save(tmp_path / "turned.tif", compression=compression, tiffinfo={274: orientation})
     expected = read_rgb(tmp_path / "plain.tif")
     np.testing.assert_allclose(expected, np.asarray(image.convert("RGB")), atol=2 * (mode == "YCbCr"))
     np.testing.assert_array_equal(read_rgb(tmp_path / "turned.tif"), turned(expected, orientation))
+
+
+@pytest.mark.parametrize("colours", [None, [2, 1, 0]])
+def test_imagejs_composite_of_red_green_and_blue_is_one_picture(tmp_path, colours):
+    def write(tables):
+        metadata = {"axes": "CYX", "mode": "composite"} | ({"LUTs": tables} if tables else {})
+        planes = 16 * np.moveaxis(RGB, -1, 0)[colours or slice(None)].astype(np.uint16)
+        tifffile.imwrite(tmp_path / "a.tif", planes, imagej=True, metadata=metadata)
+        return tmp_path / "a.tif"
+
+    ramps = np.eye(3, dtype=np.uint8)[..., None] * np.arange(256, dtype=np.uint8)
+    np.testing.assert_array_equal(read_rgb(write(colours and list(ramps[colours]))), RGB)
+    with pytest.raises(ValueError, match="3 pages"):
+        read_rgb(write([ramps.sum(0, np.uint8)] * 3))
+
+
+def test_neither_a_hot_column_nor_an_offset_sets_the_scale():
+    grey = np.tile(np.arange(256, dtype=np.uint16), (20, 1)).repeat(2, axis=1)
+    np.testing.assert_array_equal(read_rgb(29_000 + 4 * grey)[..., 0], grey)
+    # A camera's usual black level stays.
+    np.testing.assert_array_equal(read_rgb(160 + 8 * grey)[..., 0], 10 + grey // 2)
+    hot = 16 * grey
+    hot[:, 9], grey[:, 9] = 65535, 255
+    np.testing.assert_array_equal(read_rgb(hot)[..., 0], grey)
 
 
 def test_four_bits_fill_the_range(tmp_path):

@@ -7,8 +7,10 @@ import numpy as np
 
 # The bit depths that cameras store in a 16-bit pixel.
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
-# A sensor may have one hot pixel, and one more among every so many.
+# A sensor may have one hot row or column, and one more hot pixel among every so many.
 _PIXELS_PER_HOT_PIXEL = 10_000
+# A picture that would keep no more than this many bits of contrast loses its offset first.
+_TOO_FEW_BITS = 4
 
 
 def _depth(pixels: np.ndarray) -> int:
@@ -16,7 +18,7 @@ def _depth(pixels: np.ndarray) -> int:
     brightness = np.ascontiguousarray(functools.reduce(np.maximum, np.moveaxis(pixels, 2, 0)), np.uint16)
     # A median filter removes a hot pixel, and keeps the middle of even a small object.
     brightest_object = int(cv2.medianBlur(brightness, 3).max())
-    most_hot_pixels = 1 + brightness.size // _PIXELS_PER_HOT_PIXEL
+    most_hot_pixels = max(brightness.shape) + brightness.size // _PIXELS_PER_HOT_PIXEL
     return next(
         depth
         for depth in _BIT_DEPTHS
@@ -30,5 +32,9 @@ def to_eight_bits(pixels: np.ndarray, *, white_is_zero: bool = False) -> np.ndar
     if white_is_zero and (depth_if_inverted := _depth(~pixels)) < depth:
         # The picture was inverted within all 16 bits, and not within its camera's.
         pixels, depth, white_is_zero = ~pixels, depth_if_inverted, False
+    # A thermal camera, for one, uses a narrow band far above 0.
+    offset = cv2.medianBlur(np.ascontiguousarray(pixels, np.uint16), 3).min()
+    if offset and (narrower := _depth(shifted := np.maximum(pixels, offset) - offset)) <= depth - 8 + _TOO_FEW_BITS:
+        pixels, depth = shifted, narrower
     scaled = np.minimum(pixels >> (depth - 8), 255).astype(np.uint8)
     return ~scaled if white_is_zero else scaled

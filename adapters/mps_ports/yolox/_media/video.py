@@ -9,14 +9,15 @@ import numpy as np
 
 from .containers import is_cut_short
 
-_SUFFIXES = (".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
+_SUFFIXES = (".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".webm", ".wmv")
+_MPEG_SUFFIXES = (".m2ts", ".mpeg", ".mpg", ".mts", ".ts")
 # How often to read on after a frame has failed, to find out whether the video had ended.
 _FURTHER_ATTEMPTS = 100
 
 
 def is_named_like_video(path: Path) -> bool:
     """Return whether the path's extension is that of a common video format."""
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in _SUFFIXES + _MPEG_SUFFIXES
 
 
 class Video:
