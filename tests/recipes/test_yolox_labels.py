@@ -194,6 +194,18 @@ def test_corners_in_place_of_sides_are_refused(split):
         Images(split, SIZE, "val")
 
 
+def test_centres_in_cocos_format_are_refused(split):
+    edit(split, lambda row: "bbox" in row and row.update(bbox=[50, 50, 28, 28]))
+    with pytest.raises(ValueError, match="seem to be centre x, centre y, width and height"):
+        Images(split, SIZE, "val")
+
+
+@pytest.mark.parametrize(("box", "form"), [("0 0 .9 .9", "left, top, right"), (".1 .5 .4 .4", "left, top, width")])
+def test_corners_in_yolos_format_are_refused(yolo, box, form):
+    with pytest.raises(ValueError, match=f"seem to be {form}"):
+        yolo(line=f"0 {box}\n")
+
+
 def test_a_labelled_image_of_several_pages_is_refused(split, clean):
     with Image.open(clean.paths[0]) as image:
         image.copy().save(clean.paths[0], save_all=True, append_images=[image.rotate(90)])

@@ -25,6 +25,7 @@ MAX_BOXES_IN_AN_IMAGE = 5000
 _MAX_FAULTS_SHOWN = 10
 # A box may reach this share of a side past the image's edge without a remark.
 _OVERHANG = 0.05
+_CORNER_AND_SIDES, _CENTRE_AND_SIDES = "left, top, width and height", "centre x, centre y, width and height"
 _ONE_LARGE_IMAGE = threading.Lock()
 
 
@@ -63,17 +64,27 @@ def _check_labels(labels: Labels) -> None:
         )
 
 
-def _refuse_corners(labels: Labels, shapes: list[tuple[int, int]]) -> None:
-    """Refuse boxes that reach past their images, if all would fit with their last two numbers taken as a corner."""
-    if not labels.in_fractions and all(
-        left < right <= width and top < bottom <= height
-        for image, (height, width) in zip(labels.images, shapes, strict=True)
-        for left, top, right, bottom, *_ in image.rows
-    ):
-        raise ValueError(
-            f"The boxes in {labels.source} seem to be left, top, right and bottom. COCO's format needs left, top, "
-            "width and height. If they are that, clip those that reach past their image's edge."
-        )
+def _refuse_other_form(labels: Labels, shapes: list[tuple[int, int]]) -> None:
+    """Refuse boxes that reach past their images, if all would fit with their four numbers read in another way."""
+    numbers = np.array([row[:4] for image in labels.images for row in image.rows])
+    sides = np.repeat(shapes, [len(image.rows) for image in labels.images], axis=0)[:, ::-1]
+    first, last = numbers[:, :2], numbers[:, 2:]
+    name, own_form = "COCO", _CORNER_AND_SIDES
+    if labels.in_fractions:
+        # This gives back the centres that the files hold.
+        first, last, name, own_form = (first + last / 2) * sides, last * sides, "YOLO", _CENTRE_AND_SIDES
+    corners_by_form = {
+        "left, top, right and bottom": (first, last),
+        _CORNER_AND_SIDES: (first, first + last),
+        _CENTRE_AND_SIDES: (first - last / 2, first + last / 2),
+    }
+    for form, (start, end) in corners_by_form.items():
+        # Rounding may take a box one pixel past the edge.
+        if form != own_form and ((start >= -1) & (start < end) & (end <= sides + 1)).all():
+            raise ValueError(
+                f"The boxes in {labels.source} seem to be {form}. {name}'s format needs {own_form}. "
+                "If they are that, clip those that reach past their image's edge."
+            )
 
 
 def _corners(rows: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
@@ -122,11 +133,11 @@ class Images(Dataset):
             corners = _corners(rows, (height, width))
             is_usable = (corners[:, 2:] > corners[:, :2]).all(axis=1)
             unusable += [image.path] * int((~is_usable).sum())
-            reach = (rows[:, :2] + rows[:, 2:4]) / [width, height]
-            overhanging += [image.path] * int((reach[is_usable] > 1 + _OVERHANG).any(axis=1).sum())
+            cut = abs(np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]]) - corners) / [width, height, width, height]
+            overhanging += [image.path] * int((cut[is_usable] > _OVERHANG).any(axis=1).sum())
             self.rows.append(rows[is_usable])
         if overhanging:
-            _refuse_corners(labels, self.shapes)
+            _refuse_other_form(labels, self.shapes)
         # Roboflow, for one, adds a parent category without boxes under the name of a class.
         self.renumber(list(dict.fromkeys(self.class_names)))
         if not any((rows[:, 5] == 0).any() for rows in self.rows):
