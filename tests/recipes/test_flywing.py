@@ -222,6 +222,50 @@ def test_a_thumbnail_is_passed_over_and_a_second_stack_is_refused(tmp_path, kind
         read(voxels, image(6, 30, 31))
 
 
+@pytest.mark.parametrize("shape", [(30, 31), (16, 16)])
+def test_a_smaller_second_measurement_is_no_thumbnail(tmp_path, shape):
+    with tifffile.TiffWriter(tmp_path / "in.tif", ome=True) as writer:
+        writer.write(image(32, 32).astype("uint16"))
+        writer.write(image(*shape).astype("uint16"))
+    with pytest.raises(ValueError, match="holds 2 images"):
+        tiff.read(tmp_path / "in.tif", "in.tif", None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "denoised"),
+    [
+        ((4, 6, 7), {}, [0, 1, 2, 3]),
+        ((6, 7, 4), {}, [0, 1, 2, 3]),
+        ((6, 7, 4), {"metadata": None}, [0, 1, 2]),
+        ((6, 7, 2), {"metadata": None, "photometric": "minisblack", "extrasamples": ["unassalpha"]}, [0]),
+    ],
+)
+def test_a_fourth_plane_that_tifffile_calls_opacity_is_denoised(tmp_path, shape, options, denoised):
+    tifffile.imwrite(tmp_path / "in.tif", image(*shape).astype("uint16"), **options)
+    assert data.choose_channels(tiff.read(tmp_path / "in.tif", "in.tif", None), []) == denoised
+    assert copy_through_the_recipe(tmp_path / "in.tif")[1].extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,)
+
+
+def test_a_microscopes_own_texts_are_kept(tmp_path):
+    description, scan = '{"exposure_ms": 20}', (34682, "s", 0, "[Scan]\r\nPixelWidth=1e-9\r\n", True)
+    tifffile.imwrite(tmp_path / "in.tif", image(5, 6, 7), description=description, extratags=[scan], metadata=None)
+    found, page, _ = copy_through_the_recipe(tmp_path / "in.tif")
+    assert (found.shape, page.description) == ((5, 6, 7), description)
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        assert file.fei_metadata == {"Scan": {"PixelWidth": 1e-9}}
+
+
+def test_a_hot_pixel_is_replaced_and_a_bright_spot_is_not():
+    expected = image(1, 1, 8, 64, 64).astype("uint16")
+    expected[0, 0, 2, 9:12, 9:12] = 20_000
+    expected[0, 0, 2, 10, 10] = 60_000
+    expected[..., :2, 4:7] = 100
+    voxels = expected.copy()
+    voxels[..., 0, 5] = 4095
+    brightness.replace_hot_pixels(voxels, [0])
+    np.testing.assert_array_equal(voxels, expected)
+
+
 @pytest.mark.parametrize("unit", ["µm".encode("latin-1"), "µm".encode(), rb"\u00B5m"])
 def test_imagejs_micrometres_are_kept_however_they_are_spelled(tmp_path, unit):
     description = b"ImageJ=1.54f\nimages=5\nslices=5\nspacing=0.5\nunit=" + unit
@@ -368,13 +412,17 @@ def test_a_model_denoises_a_folder_and_names_what_does_not_suit_it(recipe, one_s
     assert tifffile.imread("out/denoised/0_0.ome.tif").shape == (3, 20, 21)
     assert "loss" in json.loads(Path("out/metrics-of-flywing.json").read_text())
     write("in/bright.tif", 257 * voxels[0])
+    write("in/dim.tif", voxels[0] / 16)
+    write("in/hot.tif", np.where(voxels[0] == voxels[0].max(), 65535, voxels[0]))
     write("in/three.tif", image(3, 8, 8), "CYX")
     Path("in/text.tif").write_text("not an image")
-    assert "bright.tif, text.tif, three.tif" in recipe(*command)
+    assert "bright.tif, dim.tif, text.tif, three.tif" in recipe(*command)
     errors = {
         name: entry.get("error") for name, entry in json.loads(Path("out/metrics.json").read_text())["stacks"].items()
     }
     assert "the model learnt from" in errors["bright.tif"]
+    assert "the model learnt from" in errors["dim.tif"]
+    assert errors["hot.tif"] is None
     assert "the model takes 1" in errors["three.tif"]
     assert Path("out/denoised/deep/a.tif").exists()
     assert Path("out/earlier-runs/1/denoised/deep/a.tif").exists()

@@ -15,8 +15,13 @@ from . import brightness, data, plots, tiff, tutorial
 
 OUTPUTS = (tutorial.DENOISED_FOLDER,)
 _PLOT = "before_and_after"
-# A channel is on another scale if its mean or its spread is this many of the training data's deviations away.
-_MAX_DEVIATIONS = 10
+_MAX_SCALE_FACTOR = 10
+
+
+def _is_on_another_scale(sample: np.ndarray, mean: float, deviation: float) -> bool:
+    """Return whether values lie many deviations from the training data's mean, or are many times smaller than it."""
+    is_far = max(abs(sample.mean() - mean), sample.std()) > _MAX_SCALE_FACTOR * deviation
+    return bool(is_far or _MAX_SCALE_FACTOR * np.hypot(sample.mean(), sample.std()) < np.hypot(mean, deviation))
 
 
 class Denoiser:
@@ -65,14 +70,17 @@ class Denoiser:
             )
         if self._dimensions == 3 and depth == 1:
             raise ValueError(f"The model takes stacks of slices, but the axes {stack.axes} give one. Check --axes.")
+        return channels
+
+    def require_same_scale(self, stack: tiff.Stack, channels: list[int]) -> None:
+        """Raise ``ValueError`` if these channels' values are unlike those that the model learnt from."""
         for channel, (mean, deviation) in zip(channels, self._scales, strict=False):
             sample = brightness.sample(stack.voxels[:, channel])
-            if max(abs(sample.mean() - mean), sample.std()) > _MAX_DEVIATIONS * deviation:
+            if _is_on_another_scale(sample, mean, deviation):
                 raise ValueError(
                     f"The values are about {sample.mean():.4g} ± {sample.std():.4g}, but the model learnt from "
                     f"{mean:.4g} ± {deviation:.4g}. Train a model on a stack like this one."
                 )
-        return channels
 
     def denoise(self, stack: tiff.Stack, channels: list[int]) -> np.ndarray:
         """Return the stack's TCZYX voxels with these channels denoised."""
@@ -93,6 +101,8 @@ def _denoise_file(
 ) -> dict[str, object]:
     """Write the result of one stack, and return its entry for ``metrics.json``."""
     channels = denoiser.choose_channels(stack, named_channels)
+    brightness.replace_hot_pixels(stack.voxels, channels)
+    denoiser.require_same_scale(stack, channels)
     denoised = denoiser.denoise(stack, channels)
     if is_first:
         run.folder.set_aside_results(OUTPUTS)

@@ -4,6 +4,7 @@ In training, BatchNorm takes its statistics from two patches, and in prediction 
 with both empty and bright patches, these differ so much that the result's contrast can be off by half.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import nn
 
 _SAMPLED_VOXELS = 10**6
 _CONTRAST_TOLERANCE = 0.15
+# The usual values lie between these percentiles. A hot pixel is this many times their range above them.
+_USUAL_PERCENTILES, _HOT_RANGES = (0.1, 99.9), 10
 
 
 class FreezeBatchNorm(Callback):
@@ -49,6 +52,28 @@ def sample(voxels: np.ndarray) -> np.ndarray:
     """Return a random sample of the values, from the same places in all arrays of one shape."""
     places = np.random.default_rng(0).integers(voxels.size, size=_SAMPLED_VOXELS)
     return voxels[np.unravel_index(places, voxels.shape)].astype(float)
+
+
+def replace_hot_pixels(voxels: np.ndarray, channels: list[int]) -> None:
+    """Give each hot pixel in these channels of TCZYX voxels the median of its neighbours, and say how many there were.
+
+    One such pixel would set the deviation by which CAREamics scales the stack, and spread to hundreds in the result.
+    Unlike the middle of a bright spot, it has only ordinary neighbours.
+    """
+    count = 0
+    for channel in channels:
+        low, high = np.percentile(sample(voxels[:, channel]), _USUAL_PERCENTILES)
+        # With hardly any photons, the usual values are all one, and each photon would count as hot.
+        if low == high:
+            continue
+        for plane in itertools.chain.from_iterable(voxels[:, channel]):
+            for y, x in np.argwhere(plane > high + _HOT_RANGES * (high - low)):
+                neighbours = np.sort(plane[max(y - 1, 0) : y + 2, max(x - 1, 0) : x + 2], axis=None)[:-1]
+                if neighbours[-1] <= high + (high - low):
+                    plane[y, x] = np.median(neighbours)
+                    count += 1
+    if count:
+        print(f"Hot pixels that are replaced by the median of their neighbours: {count:,}")
 
 
 def _contrast(noisy: np.ndarray, denoised: np.ndarray) -> float:

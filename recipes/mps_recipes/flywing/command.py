@@ -63,7 +63,7 @@ def flywing(
 
     from .._shared.checkpoints import Checkpoints
     from .._shared.run import Run
-    from . import applying, data, tutorial
+    from . import applying, brightness, data, tutorial
 
     if model is not None:
         if stack is None:
@@ -92,5 +92,6 @@ def flywing(
         with run.step("Read the stack"):
             noisy, truth = data.load(stack, axes, quick=quick)
             channels = data.choose_channels(noisy, channel or [])
+            brightness.replace_hot_pixels(noisy.voxels, channels)
         chosen_patch_size = named_patch_size or tutorial.fitting_patch_size(noisy, settings.patch_size)
         tutorial.main(run, noisy, channels, truth, settings._replace(patch_size=chosen_patch_size), checkpoints)

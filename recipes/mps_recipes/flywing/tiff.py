@@ -42,8 +42,8 @@ class Stack(NamedTuple):
 
     @property
     def has_alpha(self) -> bool:
-        """Whether the last channel is the opacity of a colour image."""
-        return self.form.photometric == "rgb" and self.voxels.shape[1] == 4
+        """Whether the last channel is the opacity of a picture."""
+        return self.form.has_alpha and self.voxels.shape[1] in (2, 4)
 
 
 def _rearranged(voxels: np.ndarray, axes: str, wanted: str) -> np.ndarray:
