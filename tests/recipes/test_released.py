@@ -64,6 +64,15 @@ def test_yolox(resume, version):
 
 
 @needs("yolox")
+def test_more_training_sets_an_export_of_the_earlier_weights_aside(recipe):
+    pytest.importorskip("yolox.config")
+    command = released.unpack(2, "yolox-train")
+    Path("out/model.onnx").write_text("of the first epoch")
+    assert recipe(*command, "--epochs=2", "--resume") is None
+    assert list(Path("out").rglob("model.onnx")) == [Path("out/earlier-runs/outdated-1/model.onnx")]
+
+
+@needs("yolox")
 def test_yolox_with_two_categories_of_one_name(recipe):
     pytest.importorskip("yolox.config")
     command, names = released.unpack(2, "yolox-train"), ["disc", "disc", "triangle"]

@@ -19,9 +19,6 @@ class Format(enum.StrEnum):
     CORE_ML = "coreml"
 
 
-_FILE_NAMES = {Format.ONNX: "model.onnx", Format.CORE_ML: "model.mlpackage"}
-
-
 def yolox_export(
     out: Out = None,
     model: Model = None,
@@ -37,13 +34,13 @@ def yolox_export(
 
     from .._shared.run import Run
     from .._shared.text import require_names
-    from ..yolox_train.tutorial import model_and_weights
+    from ..yolox_train.tutorial import EXPORTS, model_and_weights
 
-    files = [_FILE_NAMES[each] for each in dict.fromkeys(formats or [Format.ONNX])]
+    files = [EXPORTS[each] for each in dict.fromkeys(formats or [Format.ONNX])]
     for file in files:
         require_exporter(Path(file))
     require_names(class_name or [], "--class-name")
-    outputs = list(_FILE_NAMES.values())
+    outputs = list(EXPORTS.values())
     with Run("yolox-export", quick=False, device="cpu", out=out, seed=0, inputs=[weights], outputs=outputs) as run:
         name, weights = model_and_weights(model, weights)
         detector = Detector(name, weights=weights, class_names=class_name or None, size=size, device=run.device)

@@ -27,9 +27,10 @@ from .training import LOSSES, Trainer
 
 LATEST = "latest_ckpt.pth"
 BEST = "best_ckpt.pth"
-# yolox-eval may write this beside the weights that it scores, and further training then outdates it.
+# yolox-eval and yolox-export may write these beside the weights that they read, and further training outdates them.
 EVALUATION_TABLE = "ap_by_class.csv"
-OUTPUTS = (LATEST, BEST, "training.png", EVALUATION_TABLE)
+EXPORTS = {"onnx": "model.onnx", "coreml": "model.mlpackage"}
+OUTPUTS = (LATEST, BEST, "training.png", EVALUATION_TABLE, *EXPORTS.values())
 # Upstream's "backbone" module has the neck too.
 _FROZEN_MODULES = {"backbone": "backbone.backbone", "backbone+neck": "backbone"}
 _QUICK_EPOCHS = 12
