@@ -47,11 +47,7 @@ def stock_abundance(
     start = time.perf_counter()
     model.train(settings["epochs"], lr=settings["learning_rate"], accelerator=accelerator, enable_progress_bar=False)
     print(f"Stock, seed {seed}: trained in {time.perf_counter() - start:.0f} s on {accelerator}")
-    sampling = {
-        "num_samples": settings["posterior_samples"],
-        "batch_size": adata.n_obs,
-        "accelerator": accelerator,
-    }
+    sampling = {"batch_size": adata.n_obs, "accelerator": accelerator}
     return model.export_posterior(adata, sampling).obsm[ABUNDANCE]
 
 

@@ -27,7 +27,6 @@ class Settings(NamedTuple):
     reference_epochs: int = 250
     epochs: int = 30_000
     learning_rate: float = 0.002
-    posterior_samples: int = 1000
     detection_alpha: float = 20
     batch_size: int | None = None
     # The fast optimiser serves only the mapping. The tutorial's signatures are those of a regression that stops early.
@@ -88,12 +87,12 @@ def fit(run: Run, model: Model, name: str, epochs: int, **options: Any) -> None:
         model.plot_history(len(model.history["elbo_train"]) // 30)
 
 
-def export(run: Run, model: Model, settings: Settings) -> AnnData:
-    """Return the model's data with the posterior added."""
+def export(run: Run, model: Model) -> AnnData:
+    """Return the model's data with the posterior's exact summaries added."""
     with warnings.catch_warnings():
         # The tables keep the cell types' own names.
         warnings.filterwarnings("ignore", "In the export, ")
-        adata = model.export_posterior(model.adata, {"num_samples": settings.posterior_samples, **_where(run)})
+        adata = model.export_posterior(model.adata, {"exact": True, **_where(run)})
     # The posterior is on the host now. On a Mac, the device's copy would take the same memory again.
     if run.device.type != "cpu":
         getattr(torch, run.device.type).empty_cache()
@@ -119,7 +118,7 @@ def estimate_signatures(run: Run, reference: Reference, settings: Settings) -> p
         print(
             "With so few cells the loss may still be falling. That is fine: signatures should stay near the averages."
         )
-    signatures = export(run, model, settings).varm["means_per_cluster_mu_fg"].set_axis(model.factor_names_, axis=1)
+    signatures = export(run, model).varm["means_per_cluster_mu_fg"].set_axis(model.factor_names_, axis=1)
     signature_files.write(run, signatures)
     results.write_h5ad(run, "reference.h5ad", cells)
     with run.figures("reference_reconstruction", "reference_signatures"):

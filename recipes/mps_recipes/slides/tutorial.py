@@ -216,8 +216,8 @@ def main(
         gc.collect()
     with run.step("Map the cell types"):
         model = training.map_cell_types(run, inputs.spatial, inputs.sample, signatures, settings, checkpoint)
-    with run.step("Sample the posterior"):
-        training.export(run, model, settings)
+    with run.step("Summarise the posterior"):
+        training.export(run, model)
         abundance, totals = _abundance(model, wanted.summary), _totals(model, inputs.sample)
         for name, total in totals.iterrows():
             print(

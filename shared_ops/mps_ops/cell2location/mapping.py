@@ -20,6 +20,7 @@ from ..svi.model import (
     Draw,
     Gamma,
     Gradient,
+    LogNormal,
     Numbers,
     Sampler,
     Site,
@@ -146,6 +147,18 @@ class MappingModel(CountModel):
         return {
             _EXPRESSION: values[ABUNDANCE] * matmul(values[SENSITIVITY], self.signatures.T),
             _DETECTION_CONCENTRATION: self.detection_concentration,
+        }
+
+    def derived_posterior(self, posterior: dict[str, LogNormal]) -> dict[str, LogNormal]:
+        # A cell's total expression is a sum over the genes. That varies so little that a log-normal describes it well.
+        sensitivity, abundance = posterior[SENSITIVITY], posterior[ABUNDANCE]
+        terms = (self.signatures * sensitivity.mean).clamp(min=torch.finfo(self.dtype).tiny)
+        per_cell = terms.sum(1)
+        variance = ((terms / per_cell[:, None]).square() * sensitivity.variance.expm1()).sum(1).log1p()
+        constant = self.detection_concentration
+        return {
+            _EXPRESSION: LogNormal(abundance.location + (per_cell.log() - variance / 2), abundance.variance + variance),
+            _DETECTION_CONCENTRATION: LogNormal(constant.log(), torch.zeros_like(constant)),
         }
 
     def posterior_draws(self, names: Collection[str], sampler: Sampler) -> Iterator[tuple[str, slice, Tensor]]:

@@ -13,7 +13,7 @@ from .model import CountModel, Gamma, Gradient, one_hot
 from .schedule import Schedule
 from .sparse_counts import SparseCounts
 from .state import Optimiser, State
-from .summaries import summarise
+from .summaries import summarise, summarise_exactly
 
 __all__ = [
     "COUNTS_PER_LAUNCH",
@@ -36,4 +36,5 @@ __all__ = [
     "one_hot",
     "plan_minibatches",
     "summarise",
+    "summarise_exactly",
 ]

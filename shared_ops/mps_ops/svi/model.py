@@ -107,6 +107,17 @@ class ModelKernels(Protocol):
         """
 
 
+class LogNormal(NamedTuple):
+    """The mean and the variance of the logarithm of each of a site's elements."""
+
+    location: Tensor
+    variance: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.add(self.location, self.variance, alpha=0.5).exp_()
+
+
 class Sampler(NamedTuple):
     """Draws from the guide, for an export."""
 
@@ -178,6 +189,10 @@ class CountModel(abc.ABC):
 
     def derived(self, values: Values) -> Values:
         """Compute the derived sites from the latent ones."""
+        return {}
+
+    def derived_posterior(self, posterior: dict[str, LogNormal]) -> dict[str, LogNormal]:
+        """Return the log-normals that have the derived sites' means and variances, given the latent sites'."""
         return {}
 
     def posterior_draws(self, names: Collection[str], sampler: Sampler) -> Iterator[tuple[str, slice, Tensor]]:

@@ -1,6 +1,7 @@
-"""Means, deviations and quantiles of draws from the posterior, a block of elements at a time."""
+"""The means, deviations and quantiles of the posterior: by formula, or from draws a block of elements at a time."""
 
 from collections.abc import Callable, Collection
+from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..runtime import KernelGate, Library, with_commits
 from ..special import softplus
-from .model import CountModel, Sampler, Values
+from .model import CountModel, LogNormal, Sampler, Values
 
 _DRAWS_AT_A_TIME = 2**22
 _QUANTILES = 0.05, 0.95
@@ -90,4 +91,25 @@ def summarise(
     for name, block, values in with_commits(blocks, model.device):
         results[name].view(4, -1)[:, block] = _describe(values)
         on_block(name, block, values)
+    return results
+
+
+@torch.no_grad()
+def summarise_exactly(model: CountModel, parameters: Tensor, names: Collection[str]) -> Values:
+    """Return what ``summarise`` approaches with ever more draws. It is meant for the CPU, and overwrites the scales.
+
+    A derived site's quantiles are those of a log-normal with its mean and variance.
+    """
+    variances = parameters[1].copy_(softplus(parameters[1])).square_()
+    locations = model.split(parameters[0])
+    posterior = {name: LogNormal(locations[name], variance) for name, variance in model.split(variances).items()}
+    posterior |= model.derived_posterior(posterior)
+    results = {}
+    for name in names:
+        location, variance = posterior[name]
+        mean, deviation, *quantiles = results[name] = location.new_empty(4, *location.shape)
+        mean.copy_(posterior[name].mean)
+        torch.expm1(variance, out=deviation).sqrt_().mul_(mean)
+        for quantile, level in zip(quantiles, _QUANTILES, strict=True):
+            torch.sqrt(variance, out=quantile).mul_(NormalDist().inv_cdf(level)).add_(location).exp_()
     return results

@@ -48,14 +48,16 @@ def _by_name(method: Method, owner: object, args: tuple[Any, ...], kwargs: dict[
 
 
 def _sample_posterior(upstream: Method, model: "Cell2locationBase", /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Summarise the posterior in the op core if it covers the call, and otherwise through Pyro."""
+    """Summarise the posterior in the op core if it covers the call, and otherwise through Pyro, which draws."""
     require_same_data(model)
     options = with_accelerator(_by_name(upstream, model, args, kwargs))
+    if (exact := options.pop("exact", False)) and options.get("return_samples"):
+        raise ValueError("exact=True draws no samples, so it cannot be given with return_samples=True.")
     with model._scope, torch.no_grad(), without_mps_warning():
         try:
             if model._has_fused_step:
-                summaries = posterior_summaries(model, **options)
-                report_fast_path("scvi", "Sampling the posterior", "draws from the guide alone")
+                summaries = posterior_summaries(model, exact, **options)
+                report_fast_path("scvi", "Sampling the posterior", "reads the guide alone")
                 return summaries
         except NotCovered as reason:
             report_fallback("scvi", "Sampling the posterior", reason)

@@ -1,4 +1,4 @@
-"""The summaries of ``sample_posterior``, drawn from the guide's parameters without running the model."""
+"""The summaries of ``sample_posterior``, taken from the guide's parameters without running the model."""
 
 import math
 import operator
@@ -22,6 +22,7 @@ _SUMMARIES = ("post_sample_means", "post_sample_stds", "post_sample_q05", "post_
 
 def posterior_summaries(
     model: BaseModelClass,
+    exact: bool,
     accelerator: str,
     device: int | str | list[int] = "auto",
     adata: AnnData | None = None,
@@ -35,8 +36,9 @@ def posterior_summaries(
     return_samples: bool = False,
     **others: object,
 ) -> dict[str, dict[str, np.ndarray]]:
-    """Do the work of upstream's ``sample_posterior``, whose arguments these are.
+    """Do the work of upstream's ``sample_posterior``, whose arguments these are but for ``exact``.
 
+    With ``exact``, the summaries are those of the guide's log-normals, and nothing is drawn.
     The op core sizes the blocks of draws itself, so ``batch_size`` and ``summary_frequency`` have no effect.
 
     Returns:
@@ -58,13 +60,13 @@ def posterior_summaries(
     names = [name for name in names if name in (names if return_sites is None else return_sites)]
     names = [name for name in names if name not in (exclude_vars or ())]
     target = torch_device(accelerator, device)
-    description = describe(model, torch.empty(0, device=target).device)
+    # The formulas are quick on the host, and there the results need no second copy.
+    description = describe(model, torch.empty(0, device="cpu" if exact else target).device)
     guide = GuideParameters(model, description)
     model.to_device(target)
 
     sites = description.sites | description.derived_sites
     local = [name for name in names if sites[name].is_local]
-    total = sum(math.prod(sites[name].shape) for name in names)
     draws = {name: np.empty((num_samples, *sites[name].shape), "float32") for name in names if return_samples}
 
     def on_block(name: str, block: slice, values: torch.Tensor) -> None:
@@ -72,12 +74,16 @@ def posterior_summaries(
             draws[name].reshape(num_samples, -1)[:, block] = values.cpu().numpy().T
         bar.update(len(values))
 
-    with tqdm(
-        desc="Sampling the posterior", total=total, unit=" values", unit_scale=True, disable=not show_progress
-    ) as bar:
-        results = svi.summarise(description, guide.joined(), names, num_samples, on_block)
-        # Upstream lists the local sites first.
-        arrays = {name: results.pop(name).cpu().numpy() for name in dict.fromkeys([*local, *names])}
+    if exact:
+        results = svi.summarise_exactly(description, guide.joined(), names)
+    else:
+        total = sum(math.prod(sites[name].shape) for name in names)
+        with tqdm(
+            desc="Sampling the posterior", total=total, unit=" values", unit_scale=True, disable=not show_progress
+        ) as bar:
+            results = svi.summarise(description, guide.joined(), names, num_samples, on_block)
+    # Upstream lists the local sites first.
+    arrays = {name: results.pop(name).cpu().numpy() for name in dict.fromkeys([*local, *names])}
     if indices is not None:
         arrays |= {name: arrays[name][:, indices] for name in local}
     summaries = {summary: {name: array[i] for name, array in arrays.items()} for i, summary in enumerate(_SUMMARIES)}

@@ -47,10 +47,37 @@ def test_summaries_approach_those_of_the_log_normal(model):
         assert abs((sites["w_sf"] / expected.numpy()).mean() - 1) < 0.003
 
 
-def test_the_mrna_of_a_cell_type_varies_with_the_genes_sensitivities(model):
+@pytest.mark.parametrize("cls", STOCK)
+def test_exact_summaries_are_the_limit_of_drawn_ones(build, cls):
+    model = build(cls, **({"n_groups": 2} if cls is Cell2locationMPS else {"covariates": ["site"]}))
+    model.train(40, lr=0.05, accelerator="cpu")
+    before = {name: value.clone() for name, value in model.module.state_dict().items()}
+    exact, drawn = model.sample_posterior(exact=True), model.sample_posterior(num_samples=50_000, accelerator="cpu")
+    torch.testing.assert_close(model.module.state_dict(), before, rtol=0, atol=0)
+    assert [(summary, *sites) for summary, sites in exact.items()] == [(s, *sites) for s, sites in drawn.items()]
+    for summary, sites in drawn.items():
+        for name, expected in sites.items():
+            assert (exact[summary][name].shape, exact[summary][name].dtype) == (expected.shape, expected.dtype)
+            errors = (exact[summary][name] - expected) / drawn["post_sample_stds"][name].clip(min=1e-3)
+            # In units of the deviation, so many draws give errors of up to 0.016.
+            assert np.sqrt(np.mean(errors**2)) < 0.04, (summary, name)
+
+
+def test_exact_summaries_draw_nothing_unless_pyro_is_needed(model):
+    state = torch.get_rng_state()
+    first, second = (model.sample_posterior(exact=True, accelerator="cpu") for _ in range(2))
+    np.testing.assert_equal(first, second)
+    assert torch.get_rng_state().equal(state)
+    assert "top" in model.sample_posterior(exact=True, num_samples=2, batch_size=41, summary_fun={"top": np.max})
+    with pytest.raises(ValueError, match="draws no samples"):
+        model.sample_posterior(exact=True, return_samples=True)
+
+
+@pytest.mark.parametrize("options", [{"num_samples": 20_000}, {"exact": True}])
+def test_the_mrna_of_a_cell_type_varies_with_the_genes_sensitivities(model, options):
     guide = model.module.guide
     guide.scales.w_sf_unconstrained.data.fill_(-30)
-    result = model.sample_posterior(num_samples=20_000, return_sites=["u_sf_mRNA_factors", "w_sf", "m_g"])
+    result = model.sample_posterior(**options, return_sites=["u_sf_mRNA_factors", "w_sf", "m_g"])
     means, deviations = result["post_sample_means"], result["post_sample_stds"]
     signatures = model.cell_state_df_.to_numpy()
     np.testing.assert_allclose(means["u_sf_mRNA_factors"], means["w_sf"] * (means["m_g"] @ signatures), rtol=1e-5)

@@ -20,6 +20,7 @@ from .measures import Measures
 # The refits take this many random locations, and their genes with the most counts.
 _LOCATIONS, _GENES = 2000, 1500
 _SITES = ["w_sf", "m_g", "s_g_gene_add", "detection_y_s"]
+# Only a guide that needs Pyro is drawn from.
 _DRAWS, _ROWS_AT_A_TIME = 200, 2**14
 
 
@@ -42,11 +43,11 @@ class Verdict(NamedTuple):
 
 
 def _posterior_means(model: Any) -> dict[str, np.ndarray]:
-    """Return the export's means if they are current and whole, and otherwise draw new ones."""
+    """Return the export's means if they are current and whole, and otherwise compute them."""
     means = getattr(model, "samples", {}).get("post_sample_means", {})
     is_whole = set(_SITES) <= set(means) and len(means["w_sf"]) == model.adata.n_obs
     if not (is_whole and getattr(model, "_exported_at_epoch", None) == epochs_trained(model)):
-        options = {"num_samples": _DRAWS, "return_sites": _SITES, "show_progress": False}
+        options = {"exact": True, "num_samples": _DRAWS, "return_sites": _SITES, "show_progress": False}
         means = model.sample_posterior(**options, **on_own_device(model))["post_sample_means"]
     if missing := [name for name in _SITES if name not in means]:
         raise ValueError(f"The checks are for the default mapping model, but this one has no variable {missing[0]}.")
