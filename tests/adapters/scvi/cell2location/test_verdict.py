@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -108,6 +109,37 @@ def test_each_fault_fails_its_check_and_the_truth_passes(seed):
     with_absent = measures(thin[:, genes], signatures[:, genes], rna)
     assert "larger bins" in checks.depth(with_absent, 12).text
     assert not len(checks.unexplained_genes(with_absent))
+
+
+def without_markers(seed, spread):
+    """Return counts, signatures and cells of ten types, whose genes differ by ``spread`` on a log scale."""
+    random = np.random.default_rng(seed)
+    signatures, cells = random.lognormal(0, spread, (10, 300)), random.dirichlet(np.full(10, 0.5), 1000)
+    return random.poisson(10 * cells @ signatures), signatures, cells
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("spread", [0.2, 0.3, 0.6])
+def test_a_free_type_gains_no_more_than_chance_from_types_that_are_slow_to_fit(seed, spread):
+    assert max(each.over_chance for each in measures(*without_markers(seed, spread)).free_types()) < 1.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_missing_type_without_strong_markers_stands_out(seed):
+    counts, signatures, cells = without_markers(seed, 0.6)
+    lacking = measures(counts, signatures[1:], cells[:, 1:])
+    assert all(each.share < 0.2 and (each.folds > 4).sum() < 4 for each in lacking.free_types())
+    named = checks.unexplained_genes(lacking)
+    assert len(named) == 10
+    assert (signatures[0, named] > signatures[1:, named].mean(0)).all()
+
+
+def test_mitochondrial_rna_in_real_wells_is_no_missing_type_from_any_start(real_data):
+    wells, cells = (anndata.read_h5ad(real_data / "mixtures" / f"{name}.h5ad") for name in ("wells", "cells"))
+    genes = wells.to_df().sum()[wells.var_names.intersection(cells.var_names)].nlargest(1500).index
+    signatures = cells.to_df()[genes].groupby(cells.obs["cell_type"], observed=True).mean().loc[wells.obs.columns]
+    right = measures(wells.to_df()[genes].to_numpy(), signatures.to_numpy(), wells.obs.to_numpy())
+    assert [len(checks.unexplained_genes(right)) for _ in range(6)] == [0] * 6
 
 
 @pytest.mark.parametrize(

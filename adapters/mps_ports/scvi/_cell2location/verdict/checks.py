@@ -7,12 +7,15 @@ import numpy as np
 import pandas as pd
 
 from ...._core.folders import first_few
-from .measures import Measures
+from .measures import FreeType, Measures
 
 _FEWEST_EPOCHS, _LARGEST_FALL = 100, 0.01
 _SMALLEST_GAIN_OVER_SHUFFLED, _SMALLEST_MARKER_SLOPE = 1.3, 0.5
-# A free type counts if it gains more than noise would, and either explains much or has a few markers of its own.
-_OVER_CHANCE, _LARGE_SHARE, _MARKER_FOLD, _FEWEST_MARKERS = 1.5, 0.22, 3, 4
+# A free type must gain more than noise would. It then counts if it explains much, or has a few markers of its own. The
+# share of mitochondrial RNA alone can put several genes at three times the fit.
+_OVER_CHANCE, _LARGE_SHARE, _MARKER_FOLD, _FEWEST_MARKERS = 1.5, 0.2, 4, 4
+# It also counts if it explains a little, and gains this many times as much as the free types from other starts.
+_SMALL_SHARE, _OVER_OTHERS = 0.04, 2.5
 _GENES_TO_NAME = 10
 _SMALLEST_CORRELATION, _LARGEST_DISAGREEMENT = 0.8, 0.25
 _SCALE_FACTOR = 2
@@ -60,15 +63,19 @@ def signatures(measures: Measures, cell_types: Sequence[str]) -> Check:
     return Check(True, found)
 
 
+def _is_missing_type(candidate: FreeType, free_types: Sequence[FreeType]) -> bool:
+    others = [max(each.over_chance, 1) for each in free_types if each is not candidate] or [np.inf]
+    return candidate.over_chance > _OVER_CHANCE and bool(
+        candidate.share > _LARGE_SHARE
+        or (candidate.folds > _MARKER_FOLD).sum() >= _FEWEST_MARKERS
+        or (candidate.share > _SMALL_SHARE and candidate.over_chance > _OVER_OTHERS * np.median(others))
+    )
+
+
 def unexplained_genes(measures: Measures) -> np.ndarray:
     """Return the genes that are furthest above the fit, as positions in the sample's. There are none if it is good."""
-    counting = [
-        each
-        for each in measures.free_types()
-        if each.over_chance > _OVER_CHANCE
-        and (each.share > _LARGE_SHARE or (each.folds > _MARKER_FOLD).sum() >= _FEWEST_MARKERS)
-    ]
-    if not counting:
+    free_types = measures.free_types()
+    if not (counting := [each for each in free_types if _is_missing_type(each, free_types)]):
         return np.zeros(0, int)
     folds = max(counting, key=lambda each: each.share).folds
     return np.argsort(-folds)[: np.clip((folds > 1).sum(), 1, _GENES_TO_NAME)]

@@ -98,6 +98,11 @@ class Measures:
                 slopes[cell_type] = np.median(found[is_judged] / implied[is_judged])
         return slopes
 
+    @functools.cached_property
+    def _continued(self) -> Fit:
+        """The fit after as many more updates as a free type gets. With similar signatures, those alone gain much."""
+        return self._panel.fit(self._fit.signatures, _FREE_UPDATES, start=self._fit.abundances)
+
     def _free_type(self, start: Tensor) -> FreeType:
         """Fit a free type from this much of it at each location, which is from 0 to 1."""
         panel, fit = self._panel, self._fit
@@ -105,7 +110,7 @@ class Measures:
         signatures = torch.vstack([fit.signatures, signature * panel.average.sum() / signature.sum()])
         abundances = torch.column_stack([fit.abundances, fit.abundances.sum(1) * (0.01 + start / 2)])
         free = panel.fit(signatures, _FREE_UPDATES, start=abundances, learns_last=True)
-        gain, chance = free.log_likelihood - fit.log_likelihood, sum(fit.mean.shape) / 2
+        gain, chance = free.log_likelihood - self._continued.log_likelihood, sum(fit.mean.shape) / 2
 
         order, mean = free.shares[:, -1].argsort(descending=True), fit.mean / panel.weights
         common, rare = order[: max(10, len(order) // 20)], order[len(order) // 2 :]
