@@ -11,7 +11,7 @@ from .model import CountModel
 _MAX_UPDATES, _WARM_UP_UPDATES, _WINDOW_UPDATES = 3000, 8, 10
 # The more counts a row has, the more tightly they tie its parameters together. Momentum then needs a number of steps
 # that grows with the root of the counts, so the peak rate is held at least that long, within these limits.
-_HOLD_PER_ROOT_COUNT, _HOLD_LIMITS = 3.5, (60, 220)
+_HOLD_PER_ROOT_COUNT, _HOLD_LIMITS = 4.0, (60, 220)
 # The whole run is this many times as long as the hold.
 _RUN_OVER_HOLD = 4
 # The loss has levelled off when its median falls by less than this share from one window of epochs to the next.

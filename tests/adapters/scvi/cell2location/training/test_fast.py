@@ -63,7 +63,7 @@ def test_the_slides_depth_sets_the_first_look_at_the_losses(build, adata, tmp_pa
     adata.X = adata.X * 10
     trained(build, Cell2locationMPS, fast=True, max_steps=1, checkpoint_dir=tmp_path)
     schedule = torch.load(tmp_path / "model.pt", weights_only=False)["attr_dict"]["checkpoint_"]["schedule"]
-    assert schedule["first_check"] == np.ceil(3.5 * np.sqrt(adata.X.sum() / adata.n_obs))
+    assert schedule["first_check"] == np.ceil(4 * np.sqrt(adata.X.sum() / adata.n_obs))
 
 
 @pytest.mark.parametrize("fast", [True, False])
