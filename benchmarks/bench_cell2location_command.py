@@ -94,7 +94,10 @@ def write_tutorial(folder: Path, is_tiny: bool) -> None:
         adata.write_h5ad(folder / f"{name}.h5ad")
 
 
-def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+def in_new_process(run: Run, function: Callable[..., Any], *arguments: object) -> Any:
+    """Call a function so that its imports count, and nobody else's memory does. A tiny run stays in this process."""
+    if run.tiny:
+        return function(*arguments)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -117,7 +120,7 @@ def time_command(run: Run, case: str, arguments: list[object], out: Path) -> dic
     """Record the seconds of the command and of its steps, and its memory in GB. Return them all by name."""
     start = time.perf_counter()
     arguments = [*arguments, "--out", out, *["--epochs", 2] * run.tiny]
-    peaks = in_new_process(command, arguments, run.device, run.laptop)
+    peaks = in_new_process(run, command, arguments, run.device, run.laptop)
     whole, metrics = time.perf_counter() - start, json.loads((out / "metrics.json").read_text())
     record = functools.partial(run.record, BENCHMARK, case, "port")
     record("epochs", metrics["epochs_trained"])
@@ -145,7 +148,7 @@ def visium_hd(run: Run, folder: Path, bins: int) -> list[bool]:
     """Map a generated folder, and return whether each target is met."""
     genes = 60 if run.tiny else 18_000
     case = f"Visium HD, {bins:,} × {genes:,}"
-    in_new_process(write_slide, folder, bins, genes)
+    in_new_process(run, write_slide, folder, bins, genes)
     files = ["--spatial", folder / "slide", "--signatures", folder / "signatures.csv"]
     figures, truth = time_command(run, case, files, folder / "out"), pd.read_parquet(folder / "truth.parquet")
 
@@ -154,7 +157,7 @@ def visium_hd(run: Run, folder: Path, bins: int) -> list[bool]:
 
     ours = correlation("port", pd.read_csv(folder / "out" / "proportions.csv", index_col="barcode")[truth.columns])
     if importlib.util.find_spec("flashdeconv") and not run.tiny:
-        seconds, proportions = in_new_process(flashdeconv, folder)
+        seconds, proportions = in_new_process(run, flashdeconv, folder)
         run.record(BENCHMARK, case, "FlashDeconv", MAPPING, seconds, "s")
         correlation("FlashDeconv", pd.DataFrame(proportions, truth.index, truth.columns))
     met = [
@@ -169,12 +172,11 @@ def visium_hd(run: Run, folder: Path, bins: int) -> list[bool]:
 
 def tutorial(run: Run, folder: Path) -> list[bool]:
     """Run the command at the tutorial's sizes, and return whether its target is met."""
-    in_new_process(write_tutorial, folder, run.tiny)
+    in_new_process(run, write_tutorial, folder, run.tiny)
     files = ["--spatial", folder / "slide.h5ad", "--reference", folder / "reference.h5ad", "--cells-per-location", 30]
     options = ["--labels-key", "label", "--batch-key", "batch", "--covariate", "method"]
-    figures = time_command(
-        run, "The tutorial's sizes", [*files, *options, *["--reference-epochs", 2] * run.tiny], folder / "out"
-    )
+    options += ["--reference-epochs", "2"] * run.tiny
+    figures = time_command(run, "The tutorial's sizes", [*files, *options], folder / "out")
     return [verdict(f"{TUTORIAL_LIMIT} s over the whole command's time", TUTORIAL_LIMIT / figures["whole"], 1)]
 
 
@@ -184,8 +186,10 @@ def main() -> None:
     parser.add_argument("--tutorial", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     run, met = Run(options), []
+    cases: list[Callable[[Run, Path], list[bool]]]
     cases = [functools.partial(visium_hd, bins=bins) for bins in ([40] if run.tiny else options.bins)]
-    for case in [*cases, *[tutorial] * options.tutorial]:
+    cases += [tutorial] * options.tutorial
+    for case in cases:
         with tempfile.TemporaryDirectory() as folder:
             met += case(run, Path(folder))
     sys.exit(not all(met))

@@ -15,7 +15,7 @@ from pathlib import Path
 import chart
 from _headlines import headlines
 from _results import Row, merge, read
-from _tables import Table, factor, figure, ratio
+from _tables import Column, Table, factor, figure, find, ratio
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -34,6 +34,20 @@ _HOST_AND_DEVICE = {
     "Both at once": figure(measure="memory together"),
 }
 _PEAKS = {"Stock's memory": figure("stock", "memory"), "Port's memory": figure("port", "memory")}
+
+
+_TRIALS = "A right run", "Shuffled genes", "A missing type", "A look-alike", "40 counts", "300 slow epochs"
+
+
+def _judgement(trial: str) -> Column:
+    """Return a column that says whether the checks judged this kind of run rightly."""
+
+    def cell(rows: list[Row]) -> str:
+        row = find(rows, trial, "judged rightly")
+        words = ("fails", "passes") if trial == _TRIALS[0] else ("missed", "caught")
+        return words[int(row.value)] if row else ""
+
+    return cell
 
 
 def _gain_with_slow_memory(rows: list[Row]) -> str:
@@ -68,23 +82,28 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         },
         title="Spots × genes",
     ),
-    "visium-hd": Table(
-        "visium-hd",
-        "bench_visium_hd.py",
+    "cell2location-command": Table(
+        "cell2location-command",
+        "bench_cell2location_command.py --bins 20000 --no-tutorial",
         {
-            "Reading": figure(measure="Read the data"),
-            "Mapping": figure(measure="Map the cell types"),
-            "Sampling": figure(measure="Sample the posterior"),
-            "Tables": figure(measure="Write the tables"),
-            "Maps": figure(measure="Plot"),
-            "Host and device memory": figure(measure="memory together"),
-            "Lowest r with the truth": figure(measure="lowest r with the truth"),
+            "Whole command": figure("port", "whole"),
+            "Mapping": figure("port", "Map the cell types"),
+            "Epochs": figure("port", "epochs"),
+            "Memory": figure("port", "memory together"),
+            "r with the truth": figure("port", "r with the truth"),
+            "FlashDeconv": figure("FlashDeconv", "Map the cell types"),
+            "Its r": figure("FlashDeconv", "r with the truth"),
         },
-        title="Bins × genes",
+    ),
+    "cell2location-verdict": Table(
+        "cell2location-verdict",
+        "verdict_cell2location.py --seed 3 --mixtures mixtures --starmap starmap --mixology mixology",
+        {trial: _judgement(trial) for trial in _TRIALS},
+        title="Slide",
     ),
     "cell2location-convergence": Table(
         "cell2location-convergence",
-        "convergence_cell2location.py --lymph-node run --starmap starmap",
+        "convergence_cell2location.py --short --lymph-node run --starmap starmap",
         {
             "Epochs": figure("fast", "epochs"),
             "Mean r with the default": figure("fast", "r with the default", spread=True),
