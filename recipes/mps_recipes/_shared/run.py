@@ -226,7 +226,8 @@ class Run:
 
         def save() -> None:
             with self.file(f"{next(remaining_names)}.png") as path:
-                plt.savefig(path, dpi=120, bbox_inches="tight")
+                # plt.savefig would draw the figure once more afterwards.
+                plt.gcf().savefig(path, dpi=120, bbox_inches="tight", pil_kwargs={"compress_level": 3})
             plt.close("all")
 
         with mock.patch.object(plt, "show", save):
