@@ -73,7 +73,9 @@ def test_cares_result_keeps_the_scale_of_its_targets(tmp_path):
     stored, signed = (VOXELS[0] + 32768).astype("uint16"), {"cf": 0, "c0": -32768.0, "c1": 1.0}
     tifffile.imwrite(tmp_path / "a.tif", stored, imagej=True, metadata=signed)
     care.predict_to_disk(tmp_path / "a.tif", data_type="tiff", prediction_dir=tmp_path / "out")
-    np.testing.assert_allclose(tifffile.imread(tmp_path / "out/a.tiff"), care.predict(stored)[0][0], rtol=5e-7)
+    # CAREamics 0.2 adds axes for the sample and the channel.
+    written = tifffile.imread(tmp_path / "out/a.tiff").squeeze()
+    np.testing.assert_allclose(written, care.predict(stored)[0][0].squeeze(), rtol=5e-7)
 
 
 def test_files_of_one_name_in_two_folders_keep_their_own_voxel_size(careamist, tmp_path):
