@@ -68,7 +68,7 @@ def test_the_command_with_compiled_umap(tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_DISABLE_JIT")
     done = python("-m", "mps_recipes", "scvi-integration", "--quick", "--epochs", 1, "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    assert {path.name for path in tmp_path.glob("[!.]*")} == {*tutorial.OUTPUTS, "metrics.json"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {*tutorial.OUTPUTS, "metrics.json"} - {"left_out.csv"}
 
 
 def test_a_users_file_gives_a_table_and_a_model_that_stock_loads(recipe, adata, capsys):

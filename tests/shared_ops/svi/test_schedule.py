@@ -39,7 +39,7 @@ def test_the_run_is_four_times_as_long_as_the_loss_takes_to_level_off(level_from
     np.testing.assert_allclose(rates, expected)
 
 
-@pytest.mark.parametrize(("depth", "epochs"), [(0, 240), (290, 240), (900, 420), (20_000, 880)])
+@pytest.mark.parametrize(("depth", "epochs"), [(0, 240), (225, 240), (900, 480), (20_000, 880)])
 def test_fewer_counts_in_a_row_shorten_the_run(depth, epochs):
     assert len(follow(Schedule.for_model(WITH_ROWS, depth=depth), lambda step: 5.0)[0]) == epochs
     assert len(follow(Schedule.for_model(WITHOUT_ROWS, depth=depth), lambda step: 5.0)[0]) == 880
@@ -59,8 +59,8 @@ def test_minibatches_shorten_the_run_only_if_every_step_updates_every_parameter(
 
 @pytest.mark.parametrize("max_epochs", [1, 2, 75, 880])
 def test_a_short_run_takes_all_its_epochs_and_never_waits(max_epochs):
-    rates, waits = follow(Schedule.for_model(WITH_ROWS, 3, max_epochs), lambda step: 5.0)
-    assert (len(rates), waits, max(rates), rates[-1]) == (3 * max_epochs, [], 1, 0.01)
+    rates, waits = follow(Schedule.for_model(WITH_ROWS, 4, max_epochs), lambda step: 5.0)
+    assert (len(rates), waits, max(rates), rates[-1]) == (4 * max_epochs, [], 1, 0.01)
     assert min(rates) > 0
 
 
