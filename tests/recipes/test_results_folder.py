@@ -127,11 +127,11 @@ def change_content(name):
         labels["annotations"][0]["bbox"][0] += 1
         path.write_text(json.dumps(labels))
     else:
-        adata = importlib.import_module("anndata").read_h5ad(
-            path := "slide.h5ad" if name == "lymph-node" else "cells.h5ad"
-        )
+        anndata = importlib.import_module("anndata")
+        adata = anndata.read_h5ad(path := "slide.h5ad" if name == "lymph-node" else "cells.h5ad")
         adata.X = adata.X[:, ::-1].copy()
-        adata.write_h5ad(path)
+        with anndata.settings.override(allow_write_nullable_strings=True):
+            adata.write_h5ad(path)
 
 
 @pytest.mark.parametrize("command", [each for each in EACH_RECIPE if each.values != ("lymph-node",)], indirect=True)
