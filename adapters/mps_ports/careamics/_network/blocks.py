@@ -4,16 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from ..._core.guard import CONV_METHODS, why_not_stock
+from ..._core.guard import CONV_METHODS, common_size, why_not_stock
 from ..._core.ported import Ported
 
 _HAS_RELU = "_has_fused_relu"
-
-
-def common_size(size: Any) -> Any:
-    """Return the one number that a layer's size, stride or scale has along all axes, or None if they differ."""
-    sizes = set(size) if isinstance(size, tuple | list) else {size}
-    return sizes.pop() if len(sizes) == 1 else None
 
 
 def is_same_convolution(layer: Any, side: int) -> bool:

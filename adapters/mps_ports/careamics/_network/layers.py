@@ -12,14 +12,14 @@ from mps_ops.runtime import is_traced
 from mps_ops.volumes import autotuned_conv3d, conv_transpose3d, is_faster_flat, max_pool3d, upsample_trilinear3d
 
 from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
-from ..._core.guard import CONV_METHODS, is_original, require_stock
+from ..._core.guard import CONV_METHODS, common_size, is_original, require_stock
 from ..._core.parity import check_once, require_parity
 from ..._core.ported import Ported, port_in_place, upstream_class
 from ..._core.wrapping import Method, wrapped
 from .._compat import MAX_BLUR_POOL, UNET_DECODERS
 from .._upstream import CHECK_INPUT_DIM
 from . import decoder
-from .blocks import common_size, has_relu, is_doubling
+from .blocks import has_relu, is_doubling
 
 if TYPE_CHECKING:
     from careamics.models.unet.layers import MaxBlurPool
@@ -99,6 +99,9 @@ def _pool_and_blur(upstream: Method, layer: "MaxBlurPool", x: Tensor) -> Tensor:
 
 
 def _upsample(upstream: Method, layer: nn.Upsample, x: Tensor) -> Tensor:
+    if layer.mode == "nearest":
+        # In torch 2.7, no gradient passes through torch's own operator on mps.
+        return x.repeat_interleave(2, 2).repeat_interleave(2, 3).repeat_interleave(2, 4)
     return upsample_trilinear3d(x)
 
 
@@ -120,6 +123,8 @@ def _has_covered_settings(layer: Any) -> bool:
         is_dense = common_size(layer.padding) == 0 and common_size(layer.dilation) == 1
         return is_cubic and is_dense and not layer.return_indices and not layer.ceil_mode
     if isinstance(layer, nn.Upsample):
+        if layer.mode == "nearest":
+            return layer.size is None and layer.align_corners is None and common_size(layer.scale_factor) == 2
         return layer.mode == "trilinear" and is_doubling(layer)
     return not getattr(layer, "ceil_mode", False)
 

@@ -7,12 +7,7 @@ from torch import fx, nn
 from mps_ops.images import Conv, Epilogue
 
 from ..._core.fallback import require_covered
-
-
-def _both_axes(setting: object) -> Any:
-    """Return the one value that a setting has along the height and the width, or None if they differ."""
-    values = set(setting) if isinstance(setting, tuple | list) else {setting}
-    return values.pop() if len(values) == 1 else None
+from ..._core.guard import common_size
 
 
 def _first(setting: Any) -> int:
@@ -32,9 +27,9 @@ class Block(NamedTuple):
         """Raise ``NotCovered`` unless ``read`` describes these layers fully."""
         conv, norm = self.conv, self.norm
         is_square = all(
-            isinstance(_both_axes(size), int) for size in (conv.weight.shape[2:], conv.stride, conv.padding)
+            isinstance(common_size(size), int) for size in (conv.weight.shape[2:], conv.stride, conv.padding)
         )
-        is_usual = is_square and _both_axes(conv.dilation) == 1 and conv.padding_mode == "zeros"
+        is_usual = is_square and common_size(conv.dilation) == 1 and conv.padding_mode == "zeros"
         require_covered(is_usual and len(conv._parameters) == 2, "a convolution has settings that YOLOX's do not have")
         if norm is not None:
             require_covered(
@@ -79,7 +74,7 @@ def pyramid_window(layer: nn.Module | None) -> int | None:
     if not isinstance(layer, nn.MaxPool2d) or layer.return_indices:
         return None
     window, stride, padding, dilation = map(
-        _both_axes, (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+        common_size, (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
     )
     return window if (stride, dilation) == (1, 1) and padding is not None and window == 2 * padding + 1 else None
 
@@ -89,5 +84,5 @@ def is_nearest_2x(layer: nn.Module | None) -> bool:
     return (
         isinstance(layer, nn.Upsample)
         and layer.mode == "nearest"
-        and (layer.size, _both_axes(layer.scale_factor)) == (None, 2)
+        and (layer.size, common_size(layer.scale_factor)) == (None, 2)
     )

@@ -118,6 +118,15 @@ def test_port_refuses_other_things():
         port(nn.Conv3d(1, 1, 1))
 
 
+def test_a_gradient_passes_through_nearest_upsampling_in_torch_2_7(simulate):
+    simulate("2.7")
+    stock, x = nn.Upsample(scale_factor=2, mode="nearest"), torch.randn(2, 3, 2, 3, 4)
+    ported = port(UNet(3, depth=1, num_channels_init=2)).decoder.decoder_blocks[0]
+    ported.mode = "nearest"
+    actual = with_gradients(ported, x, device="mps")
+    assert max(map(relative_error, actual, with_gradients(stock, x, device="cpu"))) < 1e-6
+
+
 def test_torch_compile_traces_the_decoder_as_one_graph(mps):
     decoder = port(UNet(3, depth=1, num_channels_init=2)).eval().to(mps).decoder
     features = torch.randn(1, 2, 1, 1, 1, device=mps), torch.randn(1, 2, 2, 2, 2, device=mps)

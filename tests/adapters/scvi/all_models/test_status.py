@@ -8,6 +8,7 @@ from scvi_models import trained
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_model_and_each_likelihood_has_a_row(simulate):
+    pytest.importorskip("scvi", "1.3.1", reason="TOTALVI of scvi-tools 1.3.0 cannot train with torch 2.7 or later")
     with mps_ports.patch("scvi"):
         for name in ("SCANVI", "TOTALVI", "SOLO"):
             trained(name)
