@@ -1,11 +1,13 @@
 """Two processes on the CPU, connected by gloo on the loopback interface, train the model that one would."""
 
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from helpers import python, relative_error
 from mps_ops import svi
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS, check_counts, describe
 from mps_ports.scvi._all_models.accelerator import with_torchruns_processes
+from mps_ports.scvi._cell2location.training.distributed import Outcome
 
 SCRIPT = Path(__file__).with_name("distributed_runs.py")
 PARITY = ["full_batch", "minibatches", "regression", "fast"]
@@ -118,6 +121,15 @@ def test_callbacks_see_the_whole_model_and_can_stop_it_but_not_set_it(forked):
         assert sorted(rows) == sorted([*own, *own])
         assert torch.equal(parameters, watched["parameters"])
     assert "because a callback has set a parameter" in meddled["error"]
+
+
+@pytest.mark.parametrize("dtype", [object, np.float32, np.float64])
+def test_the_outcome_reaches_the_parent_whole_without_pickled_code(tmp_path, dtype):
+    losses = pd.DataFrame({"elbo_train": [np.float32(0.1), np.nan]}, pd.Index([0, 1], name="epoch"), dtype=dtype)
+    torch.save(Outcome({"elbo_train": losses}, 1, signal.SIGINT).to_plain(), tmp_path / "result.pt")
+    outcome = Outcome.from_plain(*torch.load(tmp_path / "result.pt", weights_only=True))
+    pd.testing.assert_frame_equal(outcome.history["elbo_train"], losses, check_exact=True)
+    assert (outcome.failed_epoch, outcome.signal_number) == (1, signal.SIGINT)
 
 
 @pytest.mark.slow
