@@ -131,7 +131,7 @@ def _infer_config(state: dict[str, Tensor]) -> YoloxConfig:
 
 
 def named_config(name: str) -> YoloxConfig:
-    """Return upstream's configuration of a model such as ``"yolox_s"``.
+    """Return a new instance of upstream's configuration of a model such as ``"yolox_s"``.
 
     Raises:
         ValueError: If no model has that name.
@@ -139,7 +139,8 @@ def named_config(name: str) -> YoloxConfig:
     config = YoloxConfig.get_named_config(name.lower())
     if config is None:
         raise ValueError(f"There is no model named {name!r}. The models are: {', '.join(MODEL_NAMES)}.")
-    return config
+    # pixeltable-yolox 0.4.1 gives every caller the same instance, and ours change its classes and sizes.
+    return type(config)()
 
 
 def load_weights(model: str | os.PathLike[str], weights: str | os.PathLike[str] | None = None) -> Weights:

@@ -382,8 +382,15 @@ def test_the_format_of_torch_1_5_loads_or_is_named(stock, tmp_path):
 @pytest.mark.parametrize("name", _weights.MODEL_NAMES)
 def test_the_model_is_inferred_from_the_shapes(name):
     with torch.device("meta"):
-        state = config.YoloxConfig.get_named_config(name).get_model().state_dict()
+        state = _weights.named_config(name).get_model().state_dict()
     assert _weights._infer_config(state).name == name
+
+
+def test_one_models_settings_do_not_reach_the_next():
+    first = _weights.named_config("yolox_nano")
+    first.num_classes, first.test_size = 3, (64, 64)
+    for later in (_weights.named_config("yolox_nano"), config.YoloxConfig.get_named_config("yolox_nano")):
+        assert (later.num_classes, later.test_size) == (80, (416, 416))
 
 
 def test_bad_weights_are_named(stock, weights, tmp_path):
