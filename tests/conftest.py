@@ -2,12 +2,14 @@ import gc
 import os
 import random
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 import global_state
 from mps_ops.runtime import registry
@@ -26,8 +28,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has one core, and so do the processes that its tests start.
     torch.set_num_threads(1)
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-# Compiling umap, which scvi-integration imports, would take a minute.
-os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
+# Compiling umap, which scvi-integration imports, would take a minute. From 1.13, scanpy needs it compiled.
+if all(Version(scanpy.version) < Version("1.13") for scanpy in distributions(name="scanpy")):
+    os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
 # Starting numba's thread pool sets torch's number of threads too, since they share OpenMP.
 os.environ["NUMBA_NUM_THREADS"] = str(torch.get_num_threads())
 

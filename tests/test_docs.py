@@ -115,7 +115,8 @@ def test_the_examples_run(page, mps, request, tmp_path, monkeypatch):
         exec(compile(block, page, "exec"), names)
     if page == "careamics.md":
         with pytest.importorskip("tifffile").TiffFile("predictions/other.tiff") as file:
-            assert file.imagej_metadata["spacing"] == 0.29
+            # Through careamics 0.3.2 the result is a plain TIFF file.
+            assert (file.imagej_metadata or file.shaped_metadata[0])["spacing"] == 0.29
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -171,7 +172,7 @@ def test_every_environment_variable_is_listed():
 def test_the_reference_lists_only_exported_names_and_all_of_the_top_packages():
     listed = re.findall(r"^::: (\S+)\.(\w+)$", PAGES["reference.md"].read_text(), re.MULTILINE)
     for module, name in listed:
-        port = module.removeprefix("mps_ports.")
+        port = "pyg" if module.startswith("mps_recipes.pointnet") else module.removeprefix("mps_ports.")
         if port not in PORTS or is_installed(port):
             assert name in importlib.import_module(module).__all__, f"{module}.{name}"
     for module in ("mps_ports", "mps_ops", "mps_sim"):

@@ -26,12 +26,12 @@ def spatial(tmp_path, monkeypatch):
     return slide
 
 
-def assert_same_slide(folder, cells, **request):
-    def load(path):
-        slides = data.SpatialOptions((Path(path),), Request("--spatial", **request))
+def assert_same_slide(folder, cells, bin_size=None, table=None):
+    def load(path, **request):
+        slides = data.SpatialOptions((Path(path),), Request("--spatial", bin_size=bin_size, **request))
         return data.load(slides, data.ReferenceOptions(signatures=Path("signatures.csv")), quick=False).spatial
 
-    direct, stored = load(folder), load("store.zarr")
+    direct, stored = load(folder), load("store.zarr", table=table)
     pd.testing.assert_frame_equal(stored.to_df(), direct.to_df(), check_names=False)
     np.testing.assert_allclose(stored.obsm["spatial"], direct.obsm["spatial"], atol=1e-9)
     assert set(stored.obs[data.EXPECTED_CELLS]) == set(direct.obs[data.EXPECTED_CELLS]) == {cells}
