@@ -22,6 +22,7 @@ from torch import distributed
 from mps_ops import svi
 
 from ...._core.fallback import NotCovered, require_covered
+from ..._saved_model import read_saved_model
 from ..._training.callbacks import CallbackAccess
 from ..._training.history import logged_history
 from ..._upstream.lightning import start_method
@@ -45,19 +46,6 @@ class Outcome(NamedTuple):
     failed_epoch: int | None
     # The signal that stopped the run, or 0.
     signal_number: int
-
-    def to_plain(self) -> tuple[Any, ...]:
-        """Return the outcome in the built-in types that ``torch.load`` reads without running code."""
-        tables = {
-            name: (table.to_dict("tight"), table.dtypes.astype(str).to_dict()) for name, table in self.history.items()
-        }
-        return tables, self.failed_epoch, int(self.signal_number)
-
-    @classmethod
-    def from_plain(cls, tables: Mapping[str, Any], failed_epoch: int | None, signal_number: int) -> "Outcome":
-        """Return the outcome whose ``to_plain`` gave these values."""
-        history = {name: pd.DataFrame.from_dict(rows, "tight").astype(types) for name, (rows, types) in tables.items()}
-        return cls(history, failed_epoch, signal_number)
 
 
 def _is_main_thread() -> bool:
@@ -230,7 +218,8 @@ class DistributedStep(Cell2locationStep):
         self.outcome = self._processes.from_first(own)
         if self._result_file and self.trainer.local_rank == 0:
             moments = [self._guide.joined(tensors) for tensors in self._adam.moments()] if self._adam.steps else []
-            torch.save((self.outcome.to_plain(), self._guide.joined(), moments, self._adam.steps), self._result_file)
+            learnt = self._guide.joined(), moments, self._adam.steps
+            torch.save({"outcome": tuple(self.outcome), "learnt": learnt}, self._result_file)
         # No process goes on before the last checkpoint is in place.
         self._processes.close()
         del self._processes, self._own
@@ -272,8 +261,9 @@ class DistributedStep(Cell2locationStep):
     def take_result(self) -> Outcome | None:
         """Return the outcome, or None if the run failed. In a parent, first give the model what its children learnt."""
         if self.outcome is None and self._result_file and self._result_file.exists():
-            outcome, parameters, moments, steps = torch.load(self._result_file, weights_only=True)
-            self.outcome = Outcome.from_plain(*outcome)
+            result = read_saved_model(self._result_file)
+            self.outcome = Outcome(*result["outcome"])
+            parameters, moments, steps = result["learnt"]
             self._guide.view(parameters)
             self._guide.separate()
             if steps:

@@ -16,6 +16,7 @@ from mps_ops import svi
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS, check_counts, describe
 from mps_ports.scvi._all_models.accelerator import with_torchruns_processes
 from mps_ports.scvi._cell2location.training.distributed import Outcome
+from mps_ports.scvi._saved_model import read_saved_model
 
 SCRIPT = Path(__file__).with_name("distributed_runs.py")
 PARITY = ["full_batch", "minibatches", "regression", "fast"]
@@ -126,8 +127,8 @@ def test_callbacks_see_the_whole_model_and_can_stop_it_but_not_set_it(forked):
 @pytest.mark.parametrize("dtype", [object, np.float32, np.float64])
 def test_the_outcome_reaches_the_parent_whole_without_pickled_code(tmp_path, dtype):
     losses = pd.DataFrame({"elbo_train": [np.float32(0.1), np.nan]}, pd.Index([0, 1], name="epoch"), dtype=dtype)
-    torch.save(Outcome({"elbo_train": losses}, 1, signal.SIGINT).to_plain(), tmp_path / "result.pt")
-    outcome = Outcome.from_plain(*torch.load(tmp_path / "result.pt", weights_only=True))
+    torch.save({"outcome": ({"elbo_train": losses}, 1, int(signal.SIGINT))}, tmp_path / "result.pt")
+    outcome = Outcome(*read_saved_model(tmp_path / "result.pt")["outcome"])
     pd.testing.assert_frame_equal(outcome.history["elbo_train"], losses, check_exact=True)
     assert (outcome.failed_epoch, outcome.signal_number) == (1, signal.SIGINT)
 
