@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import socket
+from importlib.metadata import version
 from pathlib import Path
 
 import nbformat
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+from packaging.version import Version
 
 import mps_ports
 from helpers import needs
@@ -116,7 +118,8 @@ def test_the_examples_run(page, mps, request, tmp_path, monkeypatch):
     if page == "careamics.md":
         with pytest.importorskip("tifffile").TiffFile("predictions/other.tiff") as file:
             # Through careamics 0.3.2 the result is a plain TIFF file.
-            assert (file.imagej_metadata or file.shaped_metadata[0])["spacing"] == 0.29
+            is_plain = Version(version("careamics")) <= Version("0.3.2")
+            assert (file.shaped_metadata[0] if is_plain else file.imagej_metadata)["spacing"] == 0.29
 
 
 @pytest.mark.parametrize("page", PAGES)
