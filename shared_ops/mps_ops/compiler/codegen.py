@@ -1,5 +1,6 @@
 """Write the Metal text of a launch. Shapes and strides are constants of that text."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,8 +16,9 @@ _VALUES_PER_THREAD = 8
 
 
 class Source(NamedTuple):
-    """A kernel's text, the buffers that it takes, and its number of threadgroups."""
+    """A kernel's name and text, the buffers that it takes, and its number of threadgroups."""
 
+    name: str
     text: str
     buffers: list[Buffer]
     groups: int
@@ -166,8 +168,11 @@ def _reduction(body: Body, names: dict[Buffer, str]) -> tuple[list[str], int]:
     ], tiles * pieces
 
 
-def write_kernel(name: str, kernel: Kernel) -> Source:
-    """Return the source of one launch, in which each body has a range of the threadgroups."""
+def write_kernel(kernel: Kernel) -> Source:
+    """Return the source of one launch, in which each body has a range of the threadgroups.
+
+    The name follows from the text, so launches that differ only in their buffers share one kernel.
+    """
     loops = [loop for body in kernel for loop in body]
     written = dict.fromkeys(loop.out.buffer for loop in loops)
     buffers = list(written | dict.fromkeys(view.buffer for view in _loads(loops)))
@@ -183,5 +188,6 @@ def write_kernel(name: str, kernel: Kernel) -> Source:
         "uint group [[threadgroup_position_in_grid]]",
         "uint id [[thread_index_in_threadgroup]]",
     ]
-    text = "\n".join([f"kernel void {name}({', '.join(parameters)}) {{", *_indented(lines), "}\n"])
-    return Source(text, buffers, groups)
+    text = "\n".join([f"({', '.join(parameters)}) {{", *_indented(lines), "}\n"])
+    name = f"fused_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return Source(name, f"kernel void {name}{text}", buffers, groups)

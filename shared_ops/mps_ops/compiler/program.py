@@ -70,11 +70,10 @@ class Program:
         self._host, self._made, self._launches = host, graph.made, fuse(graph)
         self._tensors = _allocate(self._launches, graph.result_buffers(), device)
         self._sources = {
-            number: write_kernel(f"fused_{number}", each)
-            for number, each in enumerate(self._launches)
-            if not isinstance(each, Call)
+            number: write_kernel(each) for number, each in enumerate(self._launches) if not isinstance(each, Call)
         }
-        self.source = "\n".join([_FUNCTIONS.source, '#line 1 "generated"', *(s.text for s in self._sources.values())])
+        kernels = dict.fromkeys(source.text for source in self._sources.values())
+        self.source = "\n".join([_FUNCTIONS.source, '#line 1 "generated"', *kernels])
         self.results = self._with_tensors(graph.results)
         self.updated = [self._tensors[update.out.buffer] for update in graph.updates]
         logger.debug("%d launches, with these generated kernels:\n%s", len(self), self.source)
@@ -100,7 +99,7 @@ class Program:
                 source = self._sources[number]
                 tensors = [self._tensors[buffer] for buffer in source.buffers]
                 threads = source.groups * GROUP_SIZE
-                if prepared := library.prepare(f"fused_{number}", *tensors, threads=threads, group=GROUP_SIZE):
+                if prepared := library.prepare(source.name, *tensors, threads=threads, group=GROUP_SIZE):
                     steps.append(prepared.bind())
         return steps
 

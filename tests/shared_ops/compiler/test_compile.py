@@ -71,6 +71,20 @@ def test_a_replay_takes_few_launches_and_no_wait(simulate, mps):
     assert not counts["sync"] + counts["transfer"]
 
 
+def test_layers_of_one_shape_share_their_kernel(mps):
+    x, weights = torch.randn(5, 8).to(mps), torch.randn(6, 8, 8).to(mps)
+
+    def function():
+        y = x
+        for weight in weights:
+            y = (y @ weight).tanh()
+        return y
+
+    program = compiler.compile(function, mps)
+    assert (len(program), program.source.count("kernel void fused_")) == (12, 1)
+    assert relative_error(program.replay(), function()) < 1e-5
+
+
 def test_updates_that_read_each_other_see_the_earlier_values(mps):
     a, b, square = torch.arange(600.0).to(mps), -torch.arange(600.0).to(mps), torch.arange(900.0).view(30, 30).to(mps)
 
