@@ -300,10 +300,12 @@ def write_table(run: Run, name: str, table: pd.DataFrame) -> None:
     titles = [csv_text(title) for title in table.columns]
     columns, is_ascii = [], "".join(titles).isascii()
     for _, column in table.items():
-        if not pd.api.types.is_numeric_dtype(column):
-            column = column.astype(object).map(csv_text)
-            is_ascii = is_ascii and "".join(column).isascii()
-        columns.append(pyarrow.array(column))
+        if pd.api.types.is_numeric_dtype(column):
+            columns.append(pyarrow.array(column))
+        else:
+            cells = list(map(csv_text, column.to_numpy(object)))
+            is_ascii = is_ascii and "".join(cells).isascii()
+            columns.append(pyarrow.array(cells, pyarrow.string()))
     # pandas takes ten times as long as Arrow to write this.
     with run.file(name) as path, path.open("wb") as file:
         # Excel reads UTF-8 only after a byte-order mark, which R would take for a part of the first heading.

@@ -60,7 +60,7 @@ def forget_earlier_mapping(adata: AnnData) -> bool:
 
 def _read_again(source: Source, spatial: AnnData) -> AnnData:
     """Return all that an input holds of the mapped locations and genes, under their names in the result."""
-    is_ours = spatial.obs_names.isin(source.rows.index)
+    is_ours = source.rows.index.get_indexer(spatial.obs_names) >= 0
     names = spatial.obs_names[is_ours]
     rows, genes = source.rows[names].to_numpy(), source.genes[spatial.var_names].to_numpy()
     whole = formats.read(source.path, source.request._replace(keeps_all=True, is_quiet=True))

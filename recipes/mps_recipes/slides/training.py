@@ -93,6 +93,8 @@ def export(run: Run, model: Model) -> AnnData:
         # The tables keep the cell types' own names.
         warnings.filterwarnings("ignore", "In the export, ")
         adata = model.export_posterior(model.adata, {"exact": True, **_where(run)})
+    # anndata would inspect each name of a list, which takes seconds on a large slide.
+    adata.uns["mod"]["obs_names"] = adata.obs_names.to_numpy(object)
     # The posterior is on the host now. On a Mac, the device's copy would take the same memory again.
     if run.device.type != "cpu":
         getattr(torch, run.device.type).empty_cache()

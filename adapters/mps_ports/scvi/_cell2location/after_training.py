@@ -63,7 +63,7 @@ def export_posterior(upstream: Method, model: Any, /, *args: Any, **kwargs: Any)
     is_mapping = bool(model.module.list_obs_plate_vars["sites"])
     axis, what = ("obs_names", "locations") if is_mapping else ("var_names", "genes")
     known, wanted = getattr(model.adata, axis), getattr(adata, axis)
-    if len(unknown := wanted[~wanted.isin(known)]):
+    if len(unknown := wanted.difference(known, sort=False)):
         raise ValueError(f"adata has {what} that the model lacks, such as {unknown[0]!r}. Export to model.adata.")
     with contextlib.ExitStack() as stack:
         if is_mapping and wanted.isin(known[known.duplicated()]).any():

@@ -35,7 +35,7 @@ def _require_same(what: str, then: pd.Index, now: pd.Index) -> None:
         raise ValueError(
             f"The AnnData has {len(now):,} {what} now, but the model was built for {len(then):,}. {_REMEDY}"
         )
-    if not now.equals(then) and now[np.asarray(now) != np.asarray(then)].isin(then).any():
+    if not now.equals(then) and len(now[np.asarray(now) != np.asarray(then)].intersection(then)):
         raise ValueError(f"The AnnData's {what} have been reordered since the model was built. {_REMEDY}")
 
 

@@ -32,7 +32,7 @@ def checked_cells(cells: npt.ArrayLike, locations: pd.Index, name: str) -> np.nd
     if isinstance(cells, pd.Series | pd.DataFrame) and not (
         isinstance(cells.index, pd.RangeIndex) or cells.index.equals(locations)
     ):
-        if cells.index.has_duplicates or not locations.isin(cells.index).all():
+        if cells.index.has_duplicates or len(locations.difference(cells.index, sort=False)):
             raise ValueError(f"The index of {name} must name each location once, or be dropped with to_numpy().")
         cells = cells.loc[locations]
     values = np.asarray(cells)

@@ -187,7 +187,7 @@ def _with_positions(adata: AnnData, places: list[_Place]) -> AnnData:
         table, axes = read_xenium_cells(path), XENIUM_AXES
     elif path := _find(places, "cell_segmentations.geojson"):
         table, axes = _read_outlines(path), ["x", "y"]
-        has_outline = adata.obs_names.isin(table.index)
+        has_outline = table.index.get_indexer(adata.obs_names) >= 0
         if 1 - _MAX_WITHOUT_OUTLINE <= has_outline.mean() < 1:
             print(f"Left out: {(~has_outline).sum():,} cells that have no outline in {path.name}.")
             adata = subset(adata, rows=np.flatnonzero(has_outline))
