@@ -159,6 +159,8 @@ def check_result(
     web_page.write(run, verdict.checks, by_slide.mean(), by_slide.size(), report)
     print(verdict)
     print(web_page.headline(verdict.checks))
+    if run.quick:
+        print("--quick is only a trial. It trains briefly, so it can fail checks that a full run would pass.")
     return {name: check._asdict() for name, check in verdict.checks.items()}
 
 
