@@ -60,9 +60,10 @@ def forget_earlier_mapping(adata: AnnData) -> bool:
 
 def _read_again(source: Source, spatial: AnnData) -> AnnData:
     """Return all that an input holds of the mapped locations and genes, under their names in the result."""
-    is_ours = source.rows.index.get_indexer(spatial.obs_names) >= 0
+    places = source.rows.index.get_indexer(spatial.obs_names)
+    is_ours = places >= 0
     names = spatial.obs_names[is_ours]
-    rows, genes = source.rows[names].to_numpy(), source.genes[spatial.var_names].to_numpy()
+    rows, genes = source.rows.to_numpy()[places[is_ours]], source.genes[spatial.var_names].to_numpy()
     whole = formats.read(source.path, source.request._replace(keeps_all=True, is_quiet=True))
     forget_earlier_mapping(whole)
     part = whole[rows, genes].copy() if rows.max() < whole.n_obs and genes.max() < whole.n_vars else None
