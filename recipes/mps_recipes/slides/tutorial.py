@@ -160,7 +160,7 @@ def check_result(
     print(verdict)
     print(web_page.headline(verdict.checks))
     if run.quick:
-        print("--quick is only a trial. It trains briefly, so it can fail checks that a full run would pass.")
+        print("--quick is only a trial. It trains briefly, so its fit may not have converged.")
     return {name: check._asdict() for name, check in verdict.checks.items()}
 
 
