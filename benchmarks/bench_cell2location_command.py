@@ -6,7 +6,8 @@ A generated Visium HD folder is mapped with known signatures. It has 18,000 gene
 in smooth patches of its own. Its counts are Poisson, and about 1.5% of them are above zero. If FlashDeconv is
 installed, it then maps the same counts, once its code is compiled. It gives proportions, so those are compared.
 
-The last case has the tutorial's sizes, and estimates its signatures from a reference.
+The first case is the import alone, with numba's cache empty as on a new machine. The last case has the tutorial's
+sizes, and estimates its signatures from a reference.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import functools
 import importlib.util
 import json
 import multiprocessing
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -37,7 +40,7 @@ from mps_recipes.__main__ import main as mps_recipes
 
 # The most seconds on the laptop-sized slice: of the mapping alone, and of the whole command.
 MAPPING_LIMITS, COMMAND_LIMITS, TUTORIAL_LIMIT = {100_000: 10}, {500_000: 90}, 25
-LIMIT_BYTES = 7e9
+IMPORT_LIMIT, LIMIT_BYTES = 20, 7e9
 LOWEST_CORRELATION = 0.8
 BENCHMARK, MAPPING = "cell2location-command", "Map the cell types"
 _BINS_AT_A_TIME = 20_000
@@ -144,6 +147,15 @@ def flashdeconv(folder: Path) -> tuple[float, np.ndarray]:
     return time.perf_counter() - start, proportions
 
 
+def first_import(run: Run, folder: Path) -> list[bool]:
+    """Import the mapping's class in a new process, and return whether the target is met."""
+    program = [sys.executable, "-c", "from mps_ports.scvi import Cell2locationMPS"]
+    start = time.perf_counter()
+    subprocess.run(program, check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(folder)})
+    seconds = run.record(BENCHMARK, "The first import alone", "port", "whole", time.perf_counter() - start, "s")
+    return [verdict(f"{IMPORT_LIMIT} s over the first import's time", IMPORT_LIMIT / seconds, 1)]
+
+
 def visium_hd(run: Run, folder: Path, bins: int) -> list[bool]:
     """Map a generated folder, and return whether each target is met."""
     genes = 60 if run.tiny else 18_000
@@ -186,8 +198,8 @@ def main() -> None:
     parser.add_argument("--tutorial", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     run, met = Run(options), []
-    cases: list[Callable[[Run, Path], list[bool]]]
-    cases = [functools.partial(visium_hd, bins=bins) for bins in ([40] if run.tiny else options.bins)]
+    cases: list[Callable[[Run, Path], list[bool]]] = [] if run.tiny else [first_import]
+    cases += [functools.partial(visium_hd, bins=bins) for bins in ([40] if run.tiny else options.bins)]
     cases += [tutorial] * options.tutorial
     for case in cases:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """train() of scvi-tools' models against stock's, and the memory that a million cells take.
 
-Usage: python benchmarks/bench_scvi.py [--laptop] [--epochs N] [PART ...]
+Usage: python benchmarks/bench_scvi.py [--laptop] [--epochs N] [PART ...] [--only MODEL ...]
 
 The port's figure is the time of a whole call by the clock, with tracing and compiling, over its epochs. Stock's is the
 time of one epoch after a warm-up, without the call's start, and is the better of its default and fused_optimizer=True.
@@ -161,12 +161,12 @@ def speed(run: Run, epochs: int) -> bool:
     return all([verdict(f"{case}: stock's time over the port's", gain, SPEED_UP) for case, gain in gains.items()])  # noqa: C419
 
 
-def models(run: Run, epochs: int) -> bool:
+def models(run: Run, epochs: int, only: list[str] | None) -> bool:
     path = Path(__file__).parents[1] / "tests" / "scvi_models.py"
     suite = runpy.run_path(str(path), {"SIZES": (100, 50) if run.tiny else (6000, 700)})
-    gains = []
-    for name, cls in list(suite["model_classes"]().items())[: 1 if run.tiny else None]:
-        case = suite["MODELS"][name]
+    gains, classes = [], suite["model_classes"]()
+    for name in only or list(classes)[: 1 if run.tiny else None]:
+        case, cls = suite["MODELS"][name], classes[name]
         gains.append(compare(run, "scvi-models", name, functools.partial(case.build, cls), epochs, 4, **case.train))
     met = verdict("The lowest gain", min(gains), 1)
     return verdict("The median gain", statistics.median(gains), MEDIAN_SPEED_UP) and met
@@ -174,10 +174,11 @@ def models(run: Run, epochs: int) -> bool:
 
 def main() -> None:
     # The memory goes first, because what stock leaves on the device would count as the port's.
-    parts = {"memory": memory, "speed": speed, "models": models}
+    parts = {"memory": memory, "speed": speed, "models": lambda run, epochs: models(run, epochs, options.only)}
     parser = argument_parser(__doc__)
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--only", nargs="+", metavar="MODEL", help="the classes that the part `models` times")
     options = parser.parse_args()
     run = Run(options)
     for name in ("lightning.pytorch", "scvi"):
