@@ -13,6 +13,7 @@ sizes, and estimates its signatures from a reference.
 import argparse
 import functools
 import importlib.util
+import itertools
 import json
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -68,7 +69,9 @@ def write_slide(folder: Path, bins: int, genes: int) -> None:
     shares /= shares.sum(1, keepdims=True)
     abundance = _abundances(bins, side, random)
     pieces = np.array_split(abundance, bins // _BINS_AT_A_TIME + 1)
-    counts = sparse.vstack([_counts(piece, shares, random) for piece in pieces], format="csr")
+    with ThreadPoolExecutor() as pool:
+        blocks = pool.map(_counts, pieces, itertools.repeat(shares), random.spawn(len(pieces)))
+        counts = sparse.vstack(list(blocks), format="csr")
 
     row, column = np.divmod(np.arange(bins), side)
     barcodes = [f"s_016um_{y:05}_{x:05}-1" for y, x in zip(row, column, strict=True)]

@@ -289,7 +289,10 @@ def _without_remarks(rows: pd.DataFrame) -> pd.DataFrame:
     is_kept = cells > 0
     if not pd.api.types.is_numeric_dtype(rows[0]):
         # A spreadsheet puts some comments in quotes.
-        is_kept &= ~rows[0].astype(str).str.match(_COMMENT.pattern).to_numpy(bool)
+        first = rows[0].astype(str)
+        # Before pandas 3.1, Arrow would get the whole pattern, and it cannot look ahead.
+        marked = np.flatnonzero(first.str.contains("[#/%]", na=False))
+        is_kept[marked[[bool(_COMMENT.match(cell)) for cell in first.iloc[marked]]]] = False
         end = np.flatnonzero(is_kept & (cells > 1)).max(initial=0) + 1
         is_kept[end:] &= as_numbers(rows[0].iloc[end:]).notna().to_numpy()
     return rows if is_kept.all() else rows[is_kept]
