@@ -84,7 +84,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
     ),
     "cell2location-command": Table(
         "cell2location-command",
-        "bench_cell2location_command.py --bins 20000 --no-tutorial",
+        "bench_cell2location_command.py",
         {
             "Whole command": figure("port", "whole"),
             "Mapping": figure("port", "Map the cell types"),
