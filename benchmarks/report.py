@@ -71,17 +71,6 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         },
         title="Spots × genes",
     ),
-    "large-slide": Table(
-        "large-slide",
-        "bench_large_slide.py",
-        {
-            "Epochs": figure(measure="epochs"),
-            "Training": figure(measure="training"),
-            "Export": figure(measure="export"),
-            **_HOST_AND_DEVICE,
-        },
-        title="Spots × genes",
-    ),
     "cell2location-command": Table(
         "cell2location-command",
         "bench_cell2location_command.py",

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS
 from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
@@ -58,12 +59,13 @@ def flywing(
 ) -> None:
     """Denoise a 3-D stack with CAREamics' Noise2Void."""
     named_patch_size = _parse_patch_size(patch_size) if patch_size else None
-    # If CAREamics is missing or too old, this import says what to install.
-    from mps_ports.careamics import CAREamistMPS  # noqa: F401
+    with lasting_imports():
+        # If CAREamics is missing or too old, this import says what to install.
+        from mps_ports.careamics import CAREamistMPS  # noqa: F401
 
-    from .._shared.checkpoints import Checkpoints
-    from .._shared.run import Run
-    from . import applying, brightness, data, tutorial
+        from .._shared.checkpoints import Checkpoints
+        from .._shared.run import Run
+        from . import applying, brightness, data, tutorial
 
     if model is not None:
         if stack is None:

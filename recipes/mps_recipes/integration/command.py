@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS, MAX_LATENT_DIMENSIONS
 from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
@@ -50,10 +51,11 @@ def scvi_integration(
     resume: Resume = False,
 ) -> None:
     """Integrate batches of single cells with scVI. With no file, run the heart cell atlas tutorial."""
-    import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
+    with lasting_imports():
+        import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
 
-    from .._shared.run import Run
-    from . import cells, training, tutorial
+        from .._shared.run import Run
+        from . import cells, training, tutorial
 
     defaults = training.QUICK if quick else training.Settings()
     settings = with_given(

@@ -10,6 +10,7 @@ from typer import Option
 
 from mps_ports.support import require
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS, MAX_POINTS
 from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
@@ -51,11 +52,12 @@ def pointnet_classification(
     resume: Resume = False,
 ) -> None:
     """Classify shapes with PointNet++, by default those of ModelNet10."""
-    _require_frameworks()
-    from .._shared.run import Run
-    from .._shared.text import listed
-    from . import classification
-    from .training import OUTPUTS
+    with lasting_imports():
+        _require_frameworks()
+        from .._shared.run import Run
+        from .._shared.text import listed
+        from . import classification
+        from .training import OUTPUTS
 
     defaults = classification.QUICK if quick else classification.EXAMPLE
     with Run(
@@ -81,11 +83,12 @@ def pointnet_segmentation(
     resume: Resume = False,
 ) -> None:
     """Segment shapes into parts with PointNet++, by default ShapeNet's airplanes."""
-    _require_frameworks()
-    from .._shared.run import Run
-    from .._shared.text import listed
-    from . import segmentation
-    from .training import OUTPUTS
+    with lasting_imports():
+        _require_frameworks()
+        from .._shared.run import Run
+        from .._shared.text import listed
+        from . import segmentation
+        from .training import OUTPUTS
 
     defaults = segmentation.QUICK if quick else segmentation.EXAMPLE
     with Run(
@@ -111,9 +114,10 @@ def pointnet_predict(
     ] = None,
 ) -> None:
     """Predict each shape's class, or each point's part, with a trained PointNet++."""
-    _require_frameworks()
-    from .._shared.run import Run
-    from . import prediction
+    with lasting_imports():
+        _require_frameworks()
+        from .._shared.run import Run
+        from . import prediction
 
     inputs, outputs = [model, data], [prediction.PREDICTIONS]
     with Run("pointnet-predict", quick=False, device=device, out=out, seed=seed, inputs=inputs, outputs=outputs) as run:

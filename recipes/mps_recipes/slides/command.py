@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_CELL_TYPES, MAX_EPOCHS, MAX_ROWS
 from .._shared.options import Device, Out, Quick, Resume, Seed, with_given
 
@@ -116,12 +117,13 @@ def cell2location(
         raise ValueError("--columns chooses among the columns of --signatures, which is not given.")
     if nuclei_key and cells_per_location:
         raise ValueError("Give --nuclei-key or --cells-per-location, but not both.")
-    import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
+    with lasting_imports():
+        import mps_ports.scvi  # noqa: F401  (names the extra if it is missing)
 
-    from .._shared.run import Run
-    from .._shared.text import listed
-    from . import data, results, training, tutorial
-    from .formats import Request
+        from .._shared.run import Run
+        from .._shared.text import listed
+        from . import data, results, training, tutorial
+        from .formats import Request
 
     name = context.info_name or "cell2location"
     paths, request = tuple(spatial or ()), Request("--spatial", spatial_counts, table, bin_size)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import pyro
-import torch
 from anndata import AnnData
 from lightning.pytorch import Trainer
 from tqdm import tqdm
 
+from mps_ops.runtime import empty_cache
 from mps_ports.scvi import Cell2locationMPS, RegressionModelMPS, ThrottledProgressBar
 
 from .._shared.run import Run
@@ -96,8 +96,7 @@ def export(run: Run, model: Model) -> AnnData:
     # anndata would inspect each name of a list, which takes seconds on a large slide.
     adata.uns["mod"]["obs_names"] = adata.obs_names.to_numpy(object)
     # The posterior is on the host now. On a Mac, the device's copy would take the same memory again.
-    if run.device.type != "cpu":
-        getattr(torch, run.device.type).empty_cache()
+    empty_cache(run.device)
     return adata
 
 

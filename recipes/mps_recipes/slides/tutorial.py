@@ -1,6 +1,7 @@
 """The steps of cell2location's lymph node tutorial."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -226,13 +227,13 @@ def main(
                 f"{name}: at a location, the prior is {total['prior']:.3g} cells, the fitted means sum to "
                 f"{total['means']:.3g}, and the 5% quantiles to {total['q05']:.3g}."
             )
-    with run.step("Write the tables"):
+    # Arrow turns numbers into text without the GIL, so the tables are written while the other files are.
+    with run.step("Write the tables and maps"), ThreadPoolExecutor(1) as pool:
         report = Report(run, model.adata, inputs.sample, inputs.slides, wanted.summary)
-        report.table("abundance", abundance)
-        report.table("proportions", shares(abundance))
+        written = pool.map(report.table, ["abundance", "proportions"], [abundance, shares(abundance)])
         spatial_file.write(run, model.adata, _abundance(model, "q05"), inputs.sources)
-    with run.step("Plot"):
         plot_slides(run, report, model, abundance)
+        list(written)
     if wanted.regions:
         with run.step("Find regions"):
             report.regions(abundance, wanted.regions)

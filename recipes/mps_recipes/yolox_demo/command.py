@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_BATCH_SIZE
 from .._shared.options import Device, Out, Quick, Seed
 from ..yolox_train.options import ClassNames, Confidence, Model, Nms, Size, Weights
@@ -28,13 +29,14 @@ def yolox_demo(
     batch_size: Annotated[int, Option(min=1, max=MAX_BATCH_SIZE, help="Images or frames at a time.")] = 8,
 ) -> None:
     """Find the objects in an image, a folder or a video with YOLOX."""
-    from mps_ports.yolox import require_extra
+    with lasting_imports():
+        from mps_ports.yolox import require_extra
 
-    require_extra()
+        require_extra()
 
-    from .._shared.run import Run
-    from ..yolox_train.tutorial import quick_outputs
-    from . import tutorial
+        from .._shared.run import Run
+        from ..yolox_train.tutorial import quick_outputs
+        from . import tutorial
 
     model_options = tutorial.ModelOptions(model, weights, class_name or None, size)
     detection_options = tutorial.DetectionOptions(confidence, nms, class_agnostic, batch_size)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_BATCH_SIZE
 from .._shared.options import Device, Out, Quick, Seed
 from ..yolox_train.options import AnnotationFile, ClassNames, Confidence, Data, ImageFolder, Model, Nms, Size, Weights
@@ -36,14 +37,15 @@ def yolox_eval(
     batch_size: Annotated[int, Option(min=1, max=MAX_BATCH_SIZE, help="Images at a time.")] = 16,
 ) -> None:
     """Score YOLOX on labelled images, with the AP of each class."""
-    from mps_ports.yolox import require_extra
+    with lasting_imports():
+        from mps_ports.yolox import require_extra
 
-    require_extra()
+        require_extra()
 
-    from .._shared.run import Run
-    from ..yolox_train.labels import Split, find_split
-    from ..yolox_train.tutorial import quick_outputs
-    from . import tutorial
+        from .._shared.run import Run
+        from ..yolox_train.labels import Split, find_split
+        from ..yolox_train.tutorial import quick_outputs
+        from . import tutorial
 
     if data is None and not quick:
         raise ValueError("Give a folder in COCO's format or a data.yaml with --data, or try --quick.")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.options import Out
 from ..yolox_train.options import ClassNames, Model, Size, Weights
 
@@ -30,11 +31,12 @@ def yolox_export(
     ] = None,
 ) -> None:
     """Write YOLOX as an ONNX file or a Core ML package, with its class names."""
-    from mps_ports.yolox import Detector, require_exporter
+    with lasting_imports():
+        from mps_ports.yolox import Detector, require_exporter
 
-    from .._shared.run import Run
-    from .._shared.text import require_names
-    from ..yolox_train.tutorial import EXPORTS, model_and_weights
+        from .._shared.run import Run
+        from .._shared.text import require_names
+        from ..yolox_train.tutorial import EXPORTS, model_and_weights
 
     files = [EXPORTS[each] for each in dict.fromkeys(formats or [Format.ONNX])]
     for file in files:

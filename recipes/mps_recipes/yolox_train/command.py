@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from .._shared.imports import lasting_imports
 from .._shared.limits import MAX_BATCH_SIZE, MAX_EPOCHS
 from .._shared.options import Device, Out, Quick, Resume, Seed
 from .options import AnnotationFile, Data, ImageFolder, Model, Size, Weights
@@ -53,13 +54,14 @@ def yolox_train(
     freeze: Annotated[Frozen | None, Option(help="The part that is not trained.", show_default="none")] = None,
 ) -> None:
     """Fine-tune YOLOX on images that are labelled in COCO's format or YOLO's."""
-    from mps_ports.yolox import require_extra
+    with lasting_imports():
+        from mps_ports.yolox import require_extra
 
-    require_extra()
+        require_extra()
 
-    from .._shared.run import Run
-    from . import tutorial
-    from .labels import find_split
+        from .._shared.run import Run
+        from . import tutorial
+        from .labels import find_split
 
     if data is None and not quick:
         raise ValueError("Give a folder in COCO's format or a data.yaml with --data, or try --quick.")

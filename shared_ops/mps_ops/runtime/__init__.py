@@ -8,7 +8,7 @@ from .._registration import is_traced, never_traced
 from . import registry
 from .autotuner import Autotuner
 from .cuda import CudaProgram
-from .device import commit, is_out_of_memory, largest_buffer_bytes, torch_has, with_commits
+from .device import commit, empty_cache, is_out_of_memory, largest_buffer_bytes, torch_has, with_commits
 from .first_use import KernelFallbackWarning, KernelGate, hidden_from_the_caller, kernels_enabled
 from .launcher import Library, RepeatedLaunch
 from .recording import Launch, LaunchMode, Recording
@@ -24,6 +24,7 @@ from .source import (
     with_file_names,
     without_comments,
 )
+from .threads import map_ahead
 
 __all__ = [
     "FLOAT_WITHOUT_SUFFIX",
@@ -41,12 +42,14 @@ __all__ = [
     "RepeatedLaunch",
     "Signature",
     "commit",
+    "empty_cache",
     "entry_call",
     "hidden_from_the_caller",
     "is_out_of_memory",
     "is_traced",
     "kernels_enabled",
     "largest_buffer_bytes",
+    "map_ahead",
     "never_traced",
     "registry",
     "signatures",

@@ -58,6 +58,16 @@ def largest_buffer_bytes(device: torch.device) -> int:
     return int(_LARGEST_BUFFER_SHARE * torch.mps.recommended_max_memory())
 
 
+def empty_cache(device: torch.device) -> None:
+    """Give back the memory that torch has cached on a GPU. On a Mac, the host cannot use it until then.
+
+    Args:
+        device: The device. On the CPU this does nothing.
+    """
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()
+
+
 def commit(device: torch.device) -> None:
     """Send the work queued so far to the GPU, without waiting for it.
 

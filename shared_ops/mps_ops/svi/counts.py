@@ -9,6 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from .._broadcast import slices
+from ..runtime import map_ahead
 
 # A packed row is padded with zeros to a multiple of this many genes.
 GENE_PADDING = 32
@@ -18,7 +19,7 @@ WIDE_COUNT = 2**16
 SPARSE_DENSITY = 0.12
 # A launch over this many counts is short even on an M1.
 COUNTS_PER_LAUNCH = 2**27
-# At most this many counts are ever dense on the host.
+# Counts become dense on the host in pieces of this many.
 _COUNTS_PER_UPLOAD = 2**22
 
 # A NumPy array, a CSR matrix of SciPy's, or a matrix on disk that gives one of those for sorted rows.
@@ -134,18 +135,20 @@ class Counts(abc.ABC):
     def _upload(self, rows: np.ndarray) -> Tensor:
         """Pack these rows a few at a time, and return their words on the device."""
         words = torch.empty(len(rows), self.statistics.words_per_row, dtype=torch.int32, device=self.device)
-        rows_at_a_time = min(len(rows), max(1, _COUNTS_PER_UPLOAD // self.genes))
-        host_words = np.zeros((rows_at_a_time, words.shape[1]), np.int32)
-        for piece in slices(len(rows), rows_at_a_time):
-            values = self._read(rows[piece])
-            block = host_words[: values.shape[0]].view(np.uint32 if self.is_wide else np.uint16)
-            if sparse.issparse(values):
-                parts = values.data.astype(block.dtype), values.indices, values.indptr
-                sparse.csr_array(parts, shape=block.shape).toarray(out=block)
-            else:
-                block[:, : self.genes] = values
-            words[piece] = torch.from_numpy(block.view(np.int32))
+        pieces = list(slices(len(rows), max(1, _COUNTS_PER_UPLOAD // self.genes)))
+        for piece, block in zip(pieces, map_ahead(self._pack_dense, (rows[piece] for piece in pieces)), strict=True):
+            words[piece] = block
         return words
+
+    def _pack_dense(self, rows: np.ndarray) -> Tensor:
+        values, words = self._read(rows), np.zeros((len(rows), self.statistics.words_per_row), np.int32)
+        block = words.view(np.uint32 if self.is_wide else np.uint16)
+        if sparse.issparse(values):
+            parts = values.data.astype(block.dtype), values.indices, values.indptr
+            sparse.csr_array(parts, shape=block.shape).toarray(out=block)
+        else:
+            block[:, : self.genes] = values
+        return torch.from_numpy(words)
 
 
 class DenseCounts(Counts):

@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from .._broadcast import slices
-from ..runtime import Library
+from ..runtime import Library, map_ahead
 from .counts import Counts, CountStatistics, Matrix, PackedRows, launch_bytes
 
 _LIBRARY = Library.from_files("svi/sparse_counts.metal")
@@ -55,10 +55,14 @@ class SparseCounts(Counts):
         words_each = 1 + self.has_wide_entries
         self.entries = torch.empty(words_each * statistics.nonzeros, dtype=torch.int32, device=device)
         starts = np.zeros(statistics.rows + 1, np.int32)
-        for piece in slices(statistics.rows, _ROWS_PER_UPLOAD):
+
+        def pack(piece: slice) -> tuple[slice, np.ndarray, Tensor]:
             rows = self.sparse_rows(np.arange(piece.start, piece.stop))
-            starts[piece.start : piece.stop + 1] = starts[piece.start] + rows.indptr
-            first_word, words = words_each * int(starts[piece.start]), self._pack(rows)
+            return piece, rows.indptr, self._pack(rows)
+
+        for piece, own_starts, words in map_ahead(pack, slices(statistics.rows, _ROWS_PER_UPLOAD)):
+            starts[piece.start : piece.stop + 1] = starts[piece.start] + own_starts
+            first_word = words_each * int(starts[piece.start])
             self.entries[first_word : first_word + len(words)] = words
         self.starts = torch.from_numpy(starts).to(device)
 
@@ -69,27 +73,27 @@ class SparseCounts(Counts):
         return [entries, max(entries, launch_bytes(statistics, step_rows))] if device.type != "cpu" else [2 * entries]
 
     def _pack(self, matrix: sparse.csr_array) -> Tensor:
-        indices, counts = matrix.indices.astype(np.uint32), matrix.data.astype(np.uint32)
-        words = np.stack([indices, counts], 1).ravel() if self.has_wide_entries else indices | counts << 16
-        return torch.from_numpy(words.view(np.int32))
+        indices, counts = matrix.indices.astype(np.int32, copy=False), matrix.data
+        words = np.stack([indices, counts], 1).ravel() if self.has_wide_entries else counts << 16 | indices
+        return torch.from_numpy(words)
+
+    def _by_gene(self, rows: np.ndarray) -> tuple[Tensor, ...]:
+        """Return the tensors of these rows' ``GeneBlock``, on the host."""
+        by_gene = self.sparse_rows(rows).T.tocsr()
+        lengths = np.diff(by_gene.indptr)
+        genes = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        by_gene = by_gene[genes]
+        lists = (torch.from_numpy(array.astype(np.int32)) for array in (rows, genes, by_gene.indptr))
+        return *lists, self._pack(by_gene)
 
     def gene_blocks(self) -> list[GeneBlock]:
         """Upload the counts once more, ordered by gene within blocks of rows."""
-
-        def on_device(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array.astype(np.int32)).to(self.device)
-
-        blocks = []
-        for key in np.unique(self.keys).tolist():
-            with_key = np.flatnonzero(self.keys == key)
-            for rows in np.array_split(with_key, -(-len(with_key) // BLOCK_ROWS)):
-                by_gene = self.sparse_rows(rows).T.tocsr()
-                lengths = np.diff(by_gene.indptr)
-                genes = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-                by_gene = by_gene[genes]
-                entries = self._pack(by_gene).to(self.device)
-                blocks.append(GeneBlock(key, on_device(rows), on_device(genes), on_device(by_gene.indptr), entries))
-        return blocks
+        by_key = (np.flatnonzero(self.keys == key) for key in np.unique(self.keys))
+        blocks = [block for rows in by_key for block in np.array_split(rows, -(-len(rows) // BLOCK_ROWS))]
+        return [
+            GeneBlock(int(self.keys[rows[0]]), *(tensor.to(self.device) for tensor in tensors))
+            for rows, tensors in zip(blocks, map_ahead(self._by_gene, blocks), strict=True)
+        ]
 
     def packed(self, rows: np.ndarray, device_rows: Tensor) -> PackedRows:
         if self.device.type == "cpu":

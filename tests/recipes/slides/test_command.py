@@ -33,7 +33,7 @@ def test_quick_recovers_the_true_abundances(recipe, mps, capsys):
     out = Path("results/lymph-node-quick").resolve()
     printed = capsys.readouterr()
     *lines, last = filter(None, printed.out.splitlines())
-    assert (sum(line.startswith("== ") for line in lines), len(lines)) == (8, 22)
+    assert (sum(line.startswith("== ") for line in lines), len(lines)) == (7, 21)
     assert lines[-1].startswith("--quick is only a trial.")
     assert str(out) in last
     assert printed.err == ""

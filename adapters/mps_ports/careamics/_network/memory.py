@@ -45,12 +45,6 @@ class Tiling(NamedTuple):
     voxels: int
 
 
-def empty_cache(device: torch.device) -> None:
-    """Give the memory that torch has cached on a GPU back to the system."""
-    if device.type in ("mps", "cuda"):
-        getattr(torch, device.type).empty_cache()
-
-
 def bytes_per_voxel(unet: UNet) -> int:
     """Return the peak memory of a prediction, divided by the number of voxels in its input."""
     return _FLOAT32_BYTES * unet.final_conv.in_channels * _PEAK_FEATURE_MAPS[Geometry.of(unet).dimensions]

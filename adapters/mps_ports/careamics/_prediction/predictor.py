@@ -12,7 +12,7 @@ from careamics.models.unet import UNet
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from mps_ops.runtime import commit, is_out_of_memory
+from mps_ops.runtime import commit, empty_cache, is_out_of_memory
 
 from ..._core.fallback import report_fallback, require_covered
 from ..._core.guard import has_global_hooks, why_not_stock
@@ -129,7 +129,7 @@ class Predictor:
                 "Out of memory with %d of %s at once. Trying half as much.", samples_at_once, tiling.tile_size
             )
             self._max_voxels = samples_at_once * tiling.voxels // 2
-            memory.empty_cache(self._device)
+            empty_cache(self._device)
 
     def _predict_in_tiles(self, x: Tensor, keep: Box, tiling: memory.Tiling, samples_at_once: int) -> Tensor:
         tiles = self._geometry.tiles(x.shape[2:], tiling.tile_size)
@@ -149,7 +149,7 @@ class Predictor:
         """Empty torch's cache before a large tile of a new shape, which could not reuse it and would add to it."""
         is_large = 4 * window_shape[0] * window_shape[2:].numel() > self._max_voxels
         if is_large and self._previous_shapes not in (None, (window_shape, core_shape)):
-            memory.empty_cache(self._device)
+            empty_cache(self._device)
         self._previous_shapes = window_shape, core_shape
 
     def _sweep_core(self, window: Tensor, core: Box) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import sparse
 
-from mps_ops.runtime import slices
+from mps_ops.runtime import map_ahead, slices
 from mps_ops.svi import CountStatistics
 
 _VALUES_AT_A_TIME = 2**22
@@ -76,8 +76,8 @@ def counts_digest(counts: Any) -> str:
     # Taking some rows of a matrix that is stored by columns would read all of it each time.
     step = counts.shape[0] if sparse.issparse(counts) and counts.format != "csr" else _VALUES_AT_A_TIME // len(weights)
     digest = hashlib.sha256()
-    for rows in slices(counts.shape[0], max(1, step)):
-        digest.update(np.asarray(counts[rows] @ weights, np.float64).tobytes())
+    for sums in map_ahead(lambda rows: counts[rows] @ weights, slices(counts.shape[0], max(1, step))):
+        digest.update(np.asarray(sums, np.float64).tobytes())
     return digest.hexdigest()
 
 

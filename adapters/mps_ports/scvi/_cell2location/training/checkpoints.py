@@ -194,6 +194,8 @@ class Checkpoints(Callback):
         }
         if (step := fused_step(plan)) and step.fast:
             state["schedule"] = step.fast.state()
+            if step.fast.is_final(state["epochs"]):
+                state["moments"] = {}
         # A killed run may have left one behind.
         shutil.rmtree(self._pending, ignore_errors=True)
         try:

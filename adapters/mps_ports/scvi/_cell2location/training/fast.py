@@ -48,6 +48,10 @@ class FastRun:
         """The epochs that this call will run; fewer once the loss plateaus."""
         return max(0, self.schedule.last_epoch - self._epochs_done)
 
+    def is_final(self, epochs: int) -> bool:
+        """Return whether the run ends after this many epochs in total, however high a later call's limit is."""
+        return self.schedule.last_epoch < self.schedule.max_epochs and epochs >= self.schedule.last_epoch
+
     def record(self, losses: list[float]) -> None:
         """Give the schedule those of this call's ``losses`` that it has not seen yet."""
         self.schedule.record(losses[len(self.schedule.losses) - self.first_step :])

@@ -15,6 +15,8 @@ from scvi.dataloaders import DataSplitter
 from scvi.model.base import BaseModelClass, PyroJitGuideWarmup
 from scvi.train import PyroTrainingPlan, TrainRunner
 
+from mps_ops.runtime import empty_cache
+
 from ...._core.fallback import NotCovered, PortWarning, require_covered
 from ..._all_models.counts import row_totals
 from ..._traced_step.runner import is_long_enough, traced_step
@@ -225,9 +227,7 @@ class Cell2locationRunner(StepRunner):
             return
         if not self._options.has_own_optimiser:
             self.step.forget_moments()
-        if self.device.type != "cpu":
-            # On a Mac, what torch has cached is memory that the host cannot use.
-            getattr(torch, self.device.type).empty_cache()
+        empty_cache(self.device)
 
 
 def runner_class(upstream: type) -> type:

@@ -19,6 +19,7 @@ from scvi.model.base import BaseModelClass
 from scvi.train import PyroTrainingPlan
 
 from mps_ops import svi
+from mps_ops.runtime import empty_cache
 
 from ...._core.fallback import NotCovered, report_fallback, require_covered
 from ..._all_models.counts import check_counts
@@ -161,6 +162,8 @@ class Cell2locationStep(Step):
         self._generator = torch.Generator(self._fit.state.noise.device)
         self._guard.is_active = False
         self._load_state(self._fit)
+        # The parameters have moved into the run, and no step would reuse the memory that they leave.
+        empty_cache(self._fit.state.noise.device)
         if self.fast:
             # Ctrl-C may have come between a step and its loss, and the schedule knows only the steps that have one.
             self._fit.state.steps = self.fast.first_step
