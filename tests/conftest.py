@@ -13,7 +13,8 @@ from packaging.version import Version
 
 import global_state
 from mps_ops.runtime import registry
-from mps_ports._core.fallback import FALLBACKS, FAST_PATHS
+from mps_ports._core import safe_operators
+from mps_ports._core.fallback import CURES_USED, FALLBACKS, FAST_PATHS
 
 os.environ["MPS_PORTS_STRICT"] = "1"
 os.environ["MPS_PORTS_SAVE_CHOICES"] = "0"  # No test may read or write the user's own choices.
@@ -65,8 +66,27 @@ def _isolate():
     yield
     FALLBACKS.clear()
     FAST_PATHS.clear()
+    CURES_USED.clear()
     if leaks := global_state.restore(before):
         pytest.fail(f"The test left global state behind: {'; '.join(leaks)}.", pytrace=False)
+
+
+@pytest.fixture
+def simulate(simulate, pytestconfig):
+    """The simulator's fixture, for a process that may be patched already: the safe operators follow the release."""
+
+    def install(*args, **kwargs):
+        registrations = safe_operators._OF_TORCH, safe_operators._OF_TORCHVISION
+        for registration in registrations:
+            registration.unregister()
+        try:
+            simulate(*args, **kwargs)
+        finally:
+            for registration in registrations:
+                registration.register()
+
+    yield install
+    install(pytestconfig.getoption("--mps-torch"))
 
 
 @pytest.fixture(scope="session")

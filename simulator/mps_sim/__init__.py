@@ -32,6 +32,7 @@ def install(
 
     Args:
         release: The release to simulate, from "2.7" to "2.16". The default is the installed one.
+            ``torch.version.__version__`` then names it.
         silent_bugs: Whether to raise ``SilentBugError`` for calls that are silently wrong in that release.
         fallback: Whether missing operators run on the CPU. By default ``PYTORCH_ENABLE_MPS_FALLBACK`` decides.
         memory_bytes: What ``torch.mps.recommended_max_memory()`` returns, by default 16 GiB. As on a Mac, one tensor
@@ -51,5 +52,7 @@ def install(
     set_memory(memory_bytes)
     inspected = _rules.activate(REFUSALS + SILENT_BUGS if silent_bugs else REFUSALS, minor)
     _operators.register(minor, fallback=fallback, inspected=inspected)
+    # Frameworks read torch.__version__, which stays that of the installed release.
+    torch.version.__version__ = str(torch.__version__) if release is None else f"2.{minor}.0"
     vars(torch._C)["_mps_compileShader"] = ShaderLibrary
     vars(torch.mps)["Event"] = vars(torch.mps.event)["Event"] = Event

@@ -51,26 +51,18 @@ def _inspect(op: str, arguments: Sequence[object]) -> None:
             raise rule.error(rule.message)
 
 
-def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """``linear`` decomposes before it reaches the device, so its rules are applied here."""
-    _inspect("aten::linear", (input, weight, bias))
-    return torch.ops.aten.linear.default.decompose(input, weight, bias)
-
-
 @functools.cache
-def _register_inspectors() -> tuple[torch.library.Library, ...]:
+def _register_inspector() -> torch.library.Library:
     """Define the operator through which the native device calls ``_inspect``. The cache keeps it registered."""
-    own, aten = torch.library.Library("mps_sim", "DEF"), torch.library.Library("aten", "IMPL")
+    own = torch.library.Library("mps_sim", "DEF")
     own.define("inspect(str op, Any[] arguments) -> ()")
     own.impl("inspect", _inspect, "CPU")
-    for key in ("AutogradMPS", "MPS"):
-        aten.impl("linear", _linear, key)
-    return own, aten
+    return own
 
 
 def activate(rules: Iterable[Rule], minor: int) -> frozenset[str]:
     """Put the rules for torch 2.``minor`` in force, and return the operators that they look at."""
-    _register_inspectors()
+    _register_inspector()
     _active.clear()
     for rule in rules:
         if rule.first <= minor <= rule.last:

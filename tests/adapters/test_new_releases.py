@@ -92,9 +92,8 @@ def test_pyg_without_its_private_names(mps, monkeypatch):
     monkeypatch.setattr(_upstream, "_HOOK_TABLES", ["_renamed_hooks"])
     assert_upstream_serves(point_net(None), mps, "lacks _renamed_hooks")
     monkeypatch.setattr("mps_ports.pyg._reductions.scatter_argmax", find_private("torch_geometric.utils:_renamed"))
-    monkeypatch.delattr("torch_geometric.nn.models.tgn.TGNMemory._update_msg_store")
     with mps_ports.patch("pyg"):
-        assert {("pyg", "scatter_argmax"), ("pyg", "Sorting in TGNMemory")} < FALLBACKS.keys()
+        assert ("pyg", "scatter_argmax") in FALLBACKS
 
 
 @needs("yolox")

@@ -8,6 +8,8 @@ logger = logging.getLogger("mps_ports")
 FALLBACKS: dict[tuple[str, str], list[str]] = {}
 # How each piece of work last took a fast path, by port and by work.
 FAST_PATHS: dict[tuple[str, str], str] = {}
+# The safe operators that have served a call, each with the fault of torch's that it avoided, in the order of first use.
+CURES_USED: dict[tuple[str, str], None] = {}
 
 
 class PortWarning(UserWarning):

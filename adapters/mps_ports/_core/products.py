@@ -1,4 +1,4 @@
-"""Keep the matrix products in upstream's code clear of the M1 and M2 bug."""
+"""Keep matrix products clear of the M1 and M2 bug, for classes that work with no patch and so no safe operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from mps_ops.special import UNSAFE_LENGTH, matmul
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute torch's ``linear``, through ``mps_ops.matmul`` where its size could meet the bug."""
     if (
         not isinstance(input, Tensor)  # torch.fx passes proxies while it traces.
@@ -39,5 +39,5 @@ class SplitProducts(TorchFunctionMode):
         if func in (torch.matmul, Tensor.matmul, Tensor.__matmul__) and not kwargs and args[1].dim() == 2:
             func = matmul
         elif func is torch.nn.functional.linear:
-            func = linear
+            func = _linear
         return func(*args, **(kwargs or {}))

@@ -4,7 +4,7 @@ import torch
 
 from mps_ops.runtime import Autotuner, KernelGate, kernels_enabled
 
-from .fallback import FALLBACKS, FAST_PATHS
+from .fallback import CURES_USED, FALLBACKS, FAST_PATHS
 from .patching import CUDA, PORTS, applied, is_installed, waiting
 
 
@@ -41,7 +41,8 @@ def status() -> Status:
 
     Returns:
         A dictionary of lines of text, which prints as a table. Its keys are each port's name, ``"cuda"``,
-        ``"PORT fast path: WORK"``, ``"PORT fallback: WORK"`` for work that took upstream's slower path, the name of
+        ``"PORT fast path: WORK"``, ``"PORT fallback: WORK"`` for work that took upstream's slower path,
+        ``"safe operator: NAME"`` for each of torch's operators that ours has replaced in some call, the name of
         each op that has used a GPU, and ``"OP choice"`` for each op whose implementation was timed or is fixed.
     """
     report = Status({name: _port_line(name) for name in PORTS})
@@ -51,6 +52,11 @@ def status() -> Status:
         report[f"{port} fast path: {work}"] = f"took the fast path: {how}"
     for (port, work), reasons in FALLBACKS.copy().items():
         report[f"{port} fallback: {work}"] = f"took upstream's slower path, because {'; and because '.join(reasons)}"
+    for operator, fault in CURES_USED.copy():
+        key = f"safe operator: {operator}"
+        report[key] = (
+            f"{report[key]}, and {fault}" if key in report else f"ours served in place of torch's, which {fault}"
+        )
     if not kernels_enabled():
         report["kernels"] = "off: with MPS_PORTS_KERNELS=0, each op runs its plain version"
     lines = {name: gate.describe() for name, gate in KernelGate.instances.copy().items()}

@@ -37,20 +37,6 @@ def _create(stock: Method, /, *args: Any, **kwargs: Any) -> Tensor:
     return stock(*args, **kwargs)
 
 
-def _to(stock: Method, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Every copy blocks, because on a Mac an upload with ``non_blocking=True`` can read freed memory."""
-    kwargs.pop("non_blocking", None)
-    # In each form of Tensor.to, the first flag among the positional arguments is non_blocking.
-    flags = [position for position, arg in enumerate(args) if isinstance(arg, bool)]
-    if flags:
-        args = (*args[: flags[0]], False, *args[flags[0] + 1 :])
-    return with_mps_devices(stock, tensor, *args, **kwargs)
-
-
-def _copy(stock: Method, tensor: Tensor, /, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Tensor:
-    return stock(tensor, *args[:1], **kwargs)
-
-
 def _cuda(_: Method, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
     check_only_gpu("cuda()", device)
     if tensor.dtype == torch.float64:
@@ -82,8 +68,7 @@ def changes() -> Iterator[Change]:
     for owner, names in FACTORIES.items():
         # Later releases of torch drop some deprecated ones.
         yield from (wrap_function(owner, name, _create) for name in names.split() if hasattr(owner, name))
-    yield wrap_function(Tensor, "to", _to)
-    yield wrap_function(Tensor, "copy_", _copy)
+    yield wrap_function(Tensor, "to", with_mps_devices)
     yield wrap_function(Tensor, "cuda", _cuda)
     yield wrap_function(Tensor, "pin_memory", lambda _, tensor, device=None: tensor)
     yield wrap_function(Tensor, "record_stream", lambda _, tensor, stream: None)

@@ -15,7 +15,7 @@ from torch_geometric.index import index2ptr
 
 import mps_ops
 from mps_ops import graphs
-from mps_ops.graphs import index_of_pointers
+from mps_ops.graphs import index_of_pointers, pointers_of_index
 from mps_ops.points import check_sorted
 from mps_ops.runtime import is_traced, never_traced
 
@@ -135,12 +135,6 @@ OPERATORS = {
 }
 
 
-def index_to_ptr(index: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
-    """Stand in for ``torch._convert_indices_from_coo_to_csr``, which no release of torch has on ``mps``."""
-    values = torch.arange(size + 1, dtype=index.dtype, device=index.device)
-    return torch.searchsorted(index.contiguous(), values, out_int32=out_int32)
-
-
 def _checked_index2ptr(stock: Callable[..., Tensor], batch: Tensor, size: int | None = None) -> Tensor:
     """Stand in for PyG's ``index2ptr`` before a search, and check that ``batch`` is sorted, which ``ptr`` hides."""
     if is_traced():
@@ -149,7 +143,7 @@ def _checked_index2ptr(stock: Callable[..., Tensor], batch: Tensor, size: int | 
     check_sorted("PyG's search", "batch", on_host)
     if not size:
         size = int(on_host[-1]) + 1 if len(on_host) else 1
-    return index_to_ptr(on_host, size).to(batch.device)
+    return pointers_of_index(on_host, size).to(batch.device)
 
 
 checked_index2ptr = around(index2ptr, _checked_index2ptr)
@@ -165,8 +159,7 @@ def register_operators(undo: ExitStack) -> None:
 
     An operator that pyg-lib has only gains a kernel for ``mps``. The others are defined here, for every device.
     """
-    pyg, aten = torch.library.Library("pyg", "FRAGMENT"), torch.library.Library("aten", "IMPL")
-    undo.callback(aten._destroy)
+    pyg = torch.library.Library("pyg", "FRAGMENT")
     undo.callback(pyg._destroy)
     for name, operator in OPERATORS.items():
         # Releases before 2.8 have only the flag of the random walk, and call none of the other operators.
@@ -179,5 +172,3 @@ def register_operators(undo: ExitStack) -> None:
             torch.library.register_fake(f"pyg::{name}", operator.empty_result, lib=pyg)
         if not _has_mps_kernel(f"pyg::{name}"):
             pyg.impl(name, never_traced(operator.implementation), "MPS" if in_pyg_lib else "CompositeExplicitAutograd")
-    if not _has_mps_kernel("aten::_convert_indices_from_coo_to_csr"):
-        aten.impl("_convert_indices_from_coo_to_csr", index_to_ptr, "MPS")

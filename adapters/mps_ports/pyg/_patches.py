@@ -10,6 +10,7 @@ import torch_geometric.typing as pyg_flags
 from torch import Tensor
 
 from .._core.changes import Change, replace
+from .._core.safe_operators import safe_operators
 from .._core.workers import in_spawned_processes
 from .._core.wrapping import Method
 from . import _functions
@@ -19,7 +20,6 @@ from ._operators import OPERATORS, checked_index2ptr, register_operators
 from ._packages import cluster, package_changes
 from ._reductions import reduction_changes
 from ._scriptable import wrap_function
-from ._sorting import sorting_changes
 
 _FUNCTIONS = ("fps", "knn", "radius", "nearest", "knn_graph", "radius_graph", "knn_interpolate")
 # Before release 2.8, these modules of PyG's hold a function of torch-cluster's, or None if that is not installed.
@@ -65,5 +65,5 @@ def _function_changes() -> Iterator[Change]:
 
 def table() -> list[Change]:
     """Return every change of the PyG port, none of them applied yet."""
-    parts = _function_changes, layer_changes, reduction_changes, sorting_changes, package_changes, example_changes
-    return [*(change for part in parts for change in part()), in_spawned_processes("pyg")]
+    parts = _function_changes, layer_changes, reduction_changes, package_changes, example_changes
+    return [safe_operators(), *(change for part in parts for change in part()), in_spawned_processes("pyg")]

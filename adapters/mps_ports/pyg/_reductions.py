@@ -6,6 +6,7 @@ The public functions compute them on any device, and the wrappers below them cho
 import importlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch_geometric.typing as pyg_flags
@@ -100,6 +101,11 @@ def _segment_on_mps(stock: Method, src: Tensor, ptr: Tensor, reduce: str = "sum"
     return safe_segment(src, _plain(ptr), name)
 
 
+def _index_sort(stock: Method, inputs: Tensor, max_value: int | None = None, stable: bool = False) -> Any:
+    """pyg-lib, if it is installed, sorts only on the CPU. PyG never asks it for a stable sort."""
+    return stock(inputs, max_value, stable or (isinstance(inputs, Tensor) and inputs.is_mps))
+
+
 def reduction_changes() -> Iterator[Change]:
     """Yield the rows for PyG's reductions. ``softmax`` and the aggregations call these."""
     for name in ("glob", "max_pool"):
@@ -107,6 +113,8 @@ def reduction_changes() -> Iterator[Change]:
         yield replace(pooling, "scatter", around(utils.scatter, _scatter_for_pooling))
     yield wrap_function(utils.scatter, _scatter_on_mps)
     yield wrap_function(utils.segment, _segment_on_mps)
+    if pyg_flags.WITH_INDEX_SORT:
+        yield wrap_function(utils.index_sort, _index_sort)
     if is_missing(scatter_argmax):
         report_fallback("pyg", "scatter_argmax", scatter_argmax.reason)
     else:

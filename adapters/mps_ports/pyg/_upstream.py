@@ -7,8 +7,6 @@ from .._core.guard import is_original
 from .._core.private import find_private, require_attributes
 
 scatter_argmax = find_private("torch_geometric.utils._scatter:scatter_argmax")
-# This method sorts its indices.
-SORTING_METHOD = "nn.models.tgn:TGNMemory._update_msg_store"
 
 # The attributes in which PyG keeps the hooks of each stage of message passing.
 _HOOK_TABLES = [

@@ -15,7 +15,7 @@ class SCVIMPS(SCVI):
     """``scvi.model.SCVI`` for Apple GPUs, with the same arguments, methods, results and files.
 
     It trains on the GPU by default, with a fused step, and ``train(fused=False)`` keeps upstream's step. Its methods
-    run as they would under ``patch("scvi")``, and other models behave as in stock, in any thread.
+    run as they would under ``patch("scvi")``, and other models keep upstream's code, in any thread.
     """
 
     _train_runner_cls = TracedRunner

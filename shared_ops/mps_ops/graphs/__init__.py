@@ -1,19 +1,22 @@
 """What graph networks need beside a search: reductions by index, sorting, clustering, random walks and splines.
 
-Only the reductions have kernels. All serve the PyG adapter, and are not part of the manual.
+Only the reductions have kernels. All serve the adapters, and are not part of the manual.
 """
 
 from .clusters import graclus, grid_cluster
 from .random_walk import random_walk
-from .reductions import REDUCTIONS, index_of_pointers, reduce_rows, reduce_segments, winning_rows
-from .sorting import stable_sort, unique
+from .reductions import REDUCTIONS, index_of_pointers, pointers_of_index, reduce_rows, reduce_segments, winning_rows
+from .sorting import from_halves, halves, stable_sort, unique
 from .splines import spline_basis, spline_weighting
 
 __all__ = [
     "REDUCTIONS",
+    "from_halves",
     "graclus",
     "grid_cluster",
+    "halves",
     "index_of_pointers",
+    "pointers_of_index",
     "random_walk",
     "reduce_rows",
     "reduce_segments",

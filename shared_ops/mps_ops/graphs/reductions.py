@@ -10,7 +10,7 @@ from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, is_traced, needs_plain_backward
 from ..points import segment_extreme
 from . import reduction_kernels as kernels
-from .sorting import halves, stable_sort
+from .sorting import from_halves, halves, stable_sort
 
 REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any")
 
@@ -32,7 +32,7 @@ def _extremes_of_integers(values: Tensor, index: Tensor, size: int, smallest: bo
     high, low = halves(values)
     best_high = _extremes_of_int32(high, index, size, smallest)
     low = low.masked_fill(high != best_high.index_select(0, index), 2**31 - 1 if smallest else -(2**31))
-    best = best_high.long() * 2**32 + (_extremes_of_int32(low, index, size, smallest).long() + 2**31)
+    best = from_halves(best_high, _extremes_of_int32(low, index, size, smallest))
     return best.masked_fill(_counts(index, size) == 0, 0)
 
 
@@ -133,6 +133,12 @@ def reduce_rows(values: Tensor, index: Tensor, size: int, reduce: str) -> Tensor
     else:
         total = values.new_zeros(size, values.shape[1]).scatter_add_(0, index.unsqueeze(1).expand_as(values), values)
     return total / _counts(index, size).clamp(min=1) if reduce == "mean" else total
+
+
+def pointers_of_index(index: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
+    """Return each segment's first row and then the end of the last, given each row's segment in rising order."""
+    segments = torch.arange(size + 1, dtype=index.dtype, device=index.device)
+    return torch.searchsorted(index.contiguous(), segments, out_int32=out_int32)
 
 
 def index_of_pointers(pointers: Tensor, count: int) -> Tensor:

@@ -9,6 +9,11 @@ def halves(values: Tensor) -> tuple[Tensor, Tensor]:
     return (values >> 32).int(), ((values & 0xFFFFFFFF) - 2**31).int()
 
 
+def from_halves(high: Tensor, low: Tensor) -> Tensor:
+    """Undo ``halves``."""
+    return high.long() * 2**32 + (low.long() + 2**31)
+
+
 def stable_sort(values: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
     """Return the sorted values and their positions, as ``torch.sort(..., stable=True)`` does."""
     if not (values.is_mps and values.dtype == torch.int64):

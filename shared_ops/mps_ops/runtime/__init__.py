@@ -8,7 +8,15 @@ from .._registration import is_traced, never_traced
 from . import registry
 from .autotuner import Autotuner
 from .cuda import CudaProgram
-from .device import commit, empty_cache, is_out_of_memory, largest_buffer_bytes, torch_has, with_commits
+from .device import (
+    commit,
+    empty_cache,
+    is_out_of_memory,
+    largest_buffer_bytes,
+    substituted_operators,
+    torch_has,
+    with_commits,
+)
 from .first_use import KernelFallbackWarning, KernelGate, hidden_from_the_caller, kernels_enabled
 from .launcher import Library, RepeatedLaunch
 from .recording import Launch, LaunchMode, Recording
@@ -54,6 +62,7 @@ __all__ = [
     "registry",
     "signatures",
     "slices",
+    "substituted_operators",
     "to_cpp",
     "torch_has",
     "with_commits",

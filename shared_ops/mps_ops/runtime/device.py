@@ -19,6 +19,9 @@ _OUT_OF_MEMORY_MESSAGES = (
     "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
 )
 
+# The ATen operators that torch lacks on mps, and for which an adapter has registered a substitute.
+substituted_operators: set[str] = set()
+
 
 def torch_has(device: torch.device, *operators: str) -> bool:
     """Return whether torch runs these operators on the device itself.
@@ -30,7 +33,9 @@ def torch_has(device: torch.device, *operators: str) -> bool:
         *operators: Names of ATen operators, such as ``"max_pool3d_with_indices"``.
     """
     return device.type != "mps" or all(
-        torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "MPS") for operator in operators
+        torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "MPS")
+        and operator not in substituted_operators
+        for operator in operators
     )
 
 

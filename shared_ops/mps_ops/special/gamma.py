@@ -91,3 +91,12 @@ def sample_gamma(concentration: Tensor, generator: torch.Generator | None = None
     draws = (torch._standard_gamma if torch_has(flat.device, "_standard_gamma") else draw_gamma)(flat, generator)
     draws = torch.where(flat > 0, draws.clamp_(min=torch.finfo(concentration.dtype).tiny), math.nan)
     return draws.to(concentration.dtype).view(concentration.shape)
+
+
+def draw_dirichlet(concentration: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """Draw shares along the last axis, as ``torch._sample_dirichlet`` does."""
+    # Logarithms keep the shares right where small concentrations make every gamma draw underflow.
+    uniform = 1 - concentration.new_empty(concentration.shape).uniform_(generator=generator)
+    logs = sample_gamma(concentration + 1, generator).log() + uniform.log() / concentration
+    limits = torch.finfo(logs.dtype)
+    return logs.softmax(-1).clamp_(limits.tiny, 1 - limits.eps / 2)

@@ -17,14 +17,14 @@ UNSAFE_LENGTH = 32_767
 _PIECE_LENGTH = 16_384
 
 
-def _with_short_sums(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply two matrices, with the inner dimension in pieces."""
-    if right.shape[0] < UNSAFE_LENGTH:
+def with_short_sums(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices, or two batches of them, with the inner dimension in pieces."""
+    if right.shape[-2] < UNSAFE_LENGTH:
         return left @ right
-    first, *others = slices(right.shape[0], _PIECE_LENGTH)
-    out = left[:, first] @ right[first]
+    first, *others = slices(right.shape[-2], _PIECE_LENGTH)
+    out = left[..., first] @ right[..., first, :]
     for piece in others:
-        out += left[:, piece] @ right[piece]
+        out += left[..., piece] @ right[..., piece, :]
     return out
 
 
@@ -32,11 +32,11 @@ def _in_blocks(left: Tensor, right: Tensor) -> Tensor:
     """Multiply with all three dimensions in pieces, so that the derivatives which torch takes itself are safe too."""
     strips = right.split(_PIECE_LENGTH, 1)
     return torch.cat(
-        [torch.cat([_with_short_sums(rows, strip) for strip in strips], 1) for rows in left.split(_PIECE_LENGTH)]
+        [torch.cat([with_short_sums(rows, strip) for strip in strips], 1) for rows in left.split(_PIECE_LENGTH)]
     )
 
 
-_operator = registered("matmul", lambda left, right: left.new_empty(left.shape[0], right.shape[1]))(_with_short_sums)
+_operator = registered("matmul", lambda left, right: left.new_empty(left.shape[0], right.shape[1]))(with_short_sums)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:

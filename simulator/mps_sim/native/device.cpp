@@ -2,6 +2,7 @@
 // Python decides which operators exist, and drives this library through the C functions below.
 
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/linear_native.h>
 #include <torch/library.h>
 
 #include "hooks.h"
@@ -31,8 +32,14 @@ at::Tensor& set_empty(at::Tensor& self) {
   return self;
 }
 
-torch::Library new_library(const std::string& name) {
-  return torch::Library(torch::Library::IMPL, name, c10::DispatchKey::MPS, __FILE__, __LINE__);
+// linear decomposes before it reaches the device, so its rules are applied here.
+at::Tensor inspected_linear(const at::Tensor& input, const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
+  inspect("aten::linear", {input, weight, bias});
+  return at::native::linear(input, weight, bias);
+}
+
+torch::Library new_library(const std::string& name, c10::DispatchKey key = c10::DispatchKey::MPS) {
+  return torch::Library(torch::Library::IMPL, name, key, __FILE__, __LINE__);
 }
 
 // The current release's kernels by namespace. They are never freed, because the dispatcher may be gone at exit.
@@ -54,6 +61,9 @@ void mps_sim_install() {
   // torch allows one accelerator per process, and a CUDA wheel claims it even without a GPU.
   replace_hooks<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
   (new torch::Library(new_library("_")))->fallback(torch::CppFunction::makeFromBoxedFunction<&missing_kernel>());
+  for (auto key : {c10::DispatchKey::AutogradMPS, c10::DispatchKey::MPS}) {
+    (new torch::Library(new_library("aten", key)))->impl("linear", inspected_linear);
+  }
 }
 
 void mps_sim_clear_kernels(int fallback) {

@@ -23,6 +23,12 @@ def _watch_for_yolox_heads(torch: ModuleType) -> list[Change]:
     return [replace(torch.nn.Module, "__init_subclass__", classmethod(on_subclass), new=True)]
 
 
+def _safe_operators(_: ModuleType) -> list[Change]:
+    from ..._core.safe_operators import safe_operators
+
+    return [safe_operators()]
+
+
 def _for_good(change: Change) -> None:
     """Make a change that lasts as long as the process."""
     change.__enter__()
@@ -33,6 +39,7 @@ def _prepare_process(ports: list[str]) -> None:
     """Set up the patches in this process, and in each process that it spawns."""
     for port in ports:
         patch_on_import(port)
+    _for_good(when_imported("torch", _safe_operators))
     _for_good(when_imported("torch", _watch_for_yolox_heads))
     _for_good(call_in_spawned_processes(functools.partial(_prepare_process, ports)))
 

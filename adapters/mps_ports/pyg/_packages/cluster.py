@@ -10,7 +10,7 @@ from mps_ops import graphs
 from mps_ops.graphs import grid_cluster
 
 from .._functions import knn, knn_graph, nearest, radius, radius_graph
-from .._operators import index_to_ptr, ptr_to_batch
+from .._operators import ptr_to_batch
 from .._rows import checked_size
 
 __all__ = [
@@ -65,5 +65,5 @@ def random_walk(
         row, col = row[order], col[order]
     else:
         row = graphs.stable_sort(row)[0]
-    nodes, edges = graphs.random_walk(index_to_ptr(row, num_nodes), col, start, walk_length, p, q)
+    nodes, edges = graphs.random_walk(graphs.pointers_of_index(row, num_nodes), col, start, walk_length, p, q)
     return (nodes, edges) if return_edge_indices else nodes

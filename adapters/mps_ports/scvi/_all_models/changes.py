@@ -6,14 +6,11 @@ import sys
 import threading
 from collections.abc import Iterator
 
-import torch
-
-from mps_ops.special import missing_operators
-
 from ..._core.changes import Change, change, replace, together
+from ..._core.safe_operators import safe_operators
 from ..._core.wrapping import only_when
 from .._upstream.scvi_tools import forget_probes
-from . import devices, differential_expression, inference, likelihoods, long_products, samplers
+from . import devices, differential_expression, inference, likelihoods
 
 _is_patched = False
 _is_in_our_method = contextvars.ContextVar("is_in_our_method", default=False)
@@ -22,17 +19,15 @@ _are_wrappers_installed, _installing = False, threading.Lock()
 
 def _table() -> list[Change]:
     """Return the shared changes. Each must be a wrapper from ``wrap``, so that ``only_when`` can keep it inert."""
-    # A method has one wrapper. Those for inference come later, and include the ones for long products.
-    parts = devices, likelihoods, long_products, inference, differential_expression
+    parts = devices, likelihoods, inference, differential_expression
     return [row for part in parts for row in part.table()]
 
 
 @change
 def _operators(undo: contextlib.ExitStack) -> None:
-    if torch.backends.mps.is_available():
-        undo.callback(forget_probes)
-        undo.enter_context(missing_operators())
-        forget_probes()
+    undo.callback(forget_probes)
+    undo.enter_context(safe_operators())
+    forget_probes()
 
 
 def shared_changes() -> Change:
@@ -48,18 +43,17 @@ def _install_wrappers() -> None:
             # They take the place of the wrappers of a patch that is in force, and so must serve that too.
             with only_when(lambda: _is_patched or _is_in_our_method.get()):
                 table = _table()
-            with only_when(lambda: _is_in_our_method.get() and not _is_patched):
-                table += samplers.table()
             together(table).__enter__()
             _are_wrappers_installed = True
 
 
 @contextlib.contextmanager
 def as_if_patched() -> Iterator[None]:
-    """Put the shared changes in force for this block, in this thread only."""
+    """Put the shared changes in force for this block, in this thread. The safe operators serve every thread."""
     _install_wrappers()
     token = _is_in_our_method.set(True)
     try:
-        yield
+        with _operators():
+            yield
     finally:
         _is_in_our_method.reset(token)

@@ -27,7 +27,7 @@ def _narrowed(tensor: Tensor) -> Tensor:
 
 
 def _move_data_to_device(upstream: Method, batch: Any, device: torch.device) -> Any:
-    """Upload without ``non_blocking``, with which ``mps`` can read memory that is already freed."""
+    """Cast a minibatch's float64 tensors on their way to ``mps``, which has no such type."""
     if device.type != "mps" or is_missing(scvi_tools.apply_to_collection):
         return upstream(batch, device)
     return scvi_tools.apply_to_collection(batch, Tensor, lambda tensor: _narrowed(tensor).to(device))

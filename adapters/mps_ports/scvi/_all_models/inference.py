@@ -1,7 +1,6 @@
 """Run upstream's inference methods on large minibatches that stay on the device."""
 
 import contextvars
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +18,8 @@ from ..._core import memory
 from ..._core.changes import Change
 from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
 from ..._core.guard import require_stock
-from ..._core.wrapping import Method, wrapping_changes
+from ..._core.wrapping import Method, with_subclasses, wrapping_changes
 from .lazy_tensors import LateReads, lazily_dense, on_host
-from .long_products import method_owners, public_methods, with_short_sums
 
 WORK = "Inference"
 # In these methods, neither a cell's result nor its noise depends on the other cells of its minibatch.
@@ -196,15 +194,18 @@ def _normalized_expression(upstream: Method, model: BaseModelClass, *args: Any, 
     return pd.DataFrame(_on_device(upstream, *call.args, **call.kwargs), adata.obs_names[indices], genes, copy=False)
 
 
-def _around(wrapper: Method, upstream: Method, /, *args: Any, **kwargs: Any) -> Any:
-    return with_short_sums(functools.partial(wrapper, upstream), *args, **kwargs)
+def _method_owners() -> list[type]:
+    """Return the models of scvi-tools, and the classes that they get their inference from."""
+    owners = {owner for model in with_subclasses(BaseModelClass) for owner in model.__mro__} - {BaseModelClass}
+    return [owner for owner in owners if owner.__module__.startswith("scvi.")]
 
 
 def table() -> list[Change]:
     rows = wrapping_changes(BaseModelClass, {"_make_data_loader": _make_data_loader})
-    for owner in method_owners():
-        wrappers: dict[str, Method] = {name: _on_device for name in public_methods(owner) if name in CELLWISE_METHODS}
+    for owner in _method_owners():
+        names = [name for name in CELLWISE_METHODS if inspect.isfunction(vars(owner).get(name))]
+        wrappers: dict[str, Method] = dict.fromkeys(names, _on_device)
         if owner is RNASeqMixin:
             wrappers["get_normalized_expression"] = _normalized_expression
-        rows += wrapping_changes(owner, {name: functools.partial(_around, each) for name, each in wrappers.items()})
+        rows += wrapping_changes(owner, wrappers)
     return rows

@@ -53,20 +53,10 @@ def _on_gpu(fused: Callable[..., Tensor]) -> Method:
     return wrapper
 
 
-def _bag_of_words(upstream: Method, distribution: torch.distributions.Multinomial, value: Tensor) -> Tensor:
-    """AmortizedLDA's likelihood. Upstream indexes by a mask, which ``mps`` can get wrong past a million elements."""
-    if not value.is_mps:
-        return upstream(distribution, value)
-    if distribution._validate_args:
-        distribution._validate_sample(value)
-    return (distribution.logits.masked_fill(value == 0, 0) * value).sum(-1)
-
-
 def table() -> list[Change]:
     wrappers = {
         scvi_tools.LOG_NB: _on_gpu(_plain),
         scvi_tools.LOG_ZINB: _on_gpu(_plain),
         scvi_tools.LOG_MIXTURE_NB: _on_gpu(_mixture),
-        scvi_tools.BAG_OF_WORDS_LOG_PROB: _bag_of_words,
     }
     return list(scvi_tools.wrapping("The likelihood", wrappers))

@@ -22,12 +22,9 @@ LOAD_SAVED_FILES = "scvi.model.base._save_load:_load_saved_files"
 LOG_NB = "scvi.distributions._negative_binomial:log_nb_positive"
 LOG_ZINB = "scvi.distributions._negative_binomial:log_zinb_positive"
 LOG_MIXTURE_NB = "scvi.distributions._negative_binomial:log_mixture_nb"
-BAG_OF_WORDS_LOG_PROB = "scvi.module._amortizedlda:CategoricalBoW.log_prob"
 PAIRS_SAMPLER = "scvi.model.base._differential:pairs_sampler"
 RAW_COUNTS_PROPERTIES = "scvi.model._utils:scrna_raw_counts_properties"
-DENOISED_SAMPLES = "scvi.model.base:RNASeqMixin._get_denoised_samples"
 # Releases from 1.5 on have these, to find out and remember which operators mps lacks.
-NEEDS_CPU_DETOUR = "scvi.distributions._utils:_needs_cpu_detour"
 _PROBES = "scvi.distributions._utils:_mps_supports", "scvi.distributions._utils:_mps_supports_lgamma_on_noncontiguous"
 
 _SETUP_STORES = "_setup_adata_manager_store", "_per_instance_manager_store"

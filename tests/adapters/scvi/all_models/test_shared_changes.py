@@ -8,7 +8,6 @@ from scvi.distributions import NegativeBinomial, NegativeBinomialMixture, ZeroIn
 import mps_ports
 import mps_sim
 from helpers import python_with_mps, relative_error, with_gradients
-from mps_ops.runtime import torch_has
 from scvi_models import MODELS
 
 LIKELIHOODS = {
@@ -76,9 +75,10 @@ def test_undoing_the_patch_takes_the_samplers_away_again(simulate, mps):
     distribution = NegativeBinomial(mu=torch.ones(3, device=mps), theta=torch.ones(3, device=mps))
     for _ in range(2):
         with mps_ports.patch("scvi"):
-            assert torch_has(mps, "poisson")
+            assert torch.poisson(distribution.mu).is_mps
             distribution.sample()
-        assert not torch_has(mps, "poisson")
+        with pytest.raises(NotImplementedError):
+            torch.poisson(distribution.mu)
         # Upstream must go back to its own detour over the CPU.
         assert distribution.sample().shape == (3,)
 

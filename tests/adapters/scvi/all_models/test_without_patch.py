@@ -1,4 +1,4 @@
-"""SCVIMPS changes nothing for other models or other threads, whether or not the patch comes and goes."""
+"""SCVIMPS leaves upstream's code to other models and other threads, whether or not the patch comes and goes."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ from scvi.distributions import NegativeBinomial
 
 import mps_ports
 import mps_sim
-from mps_ops.runtime import torch_has
+from mps_ops.runtime import substituted_operators
 from mps_ports.scvi import SCVIMPS
 from mps_ports.scvi._all_models import changes
 from scvi_models import MODELS
@@ -41,11 +41,12 @@ def test_two_models_train_at_once_while_a_third_thread_sees_stock(simulate, mps)
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(train, model) for model in models]
         meeting.wait()
-        seen = is_in_force(mps), torch_has(mps, "poisson")
+        seen = is_in_force(mps)
         meeting.wait()
         for run in runs:
             run.result()
-    assert seen == (False, False)
+    assert not seen
+    assert not substituted_operators
     assert [(model.device, len(model.history["elbo_train"])) for model in models] == [(mps, 1)] * 2
 
 

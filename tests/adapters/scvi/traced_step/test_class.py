@@ -8,7 +8,7 @@ import pytest
 import torch
 from scvi.model import SCANVI, SCVI
 
-from mps_ops.runtime import torch_has
+from mps_ops.runtime import substituted_operators
 from mps_ports.scvi import SCVIMPS
 
 QUIET = {"enable_progress_bar": False, "shuffle_set_split": False}
@@ -20,7 +20,7 @@ def test_the_class_needs_no_patch_and_leaves_none(simulate, mps, scvi_model):
     model.train(1, **QUIET)
     assert model.device == mps
     assert model.posterior_predictive_sample().shape == (41, 24)
-    assert not torch_has(mps, "poisson")
+    assert not substituted_operators
     assert inspect.signature(SCVIMPS.train) == inspect.signature(SCVI.train)
     assert inspect.signature(SCVIMPS.load) == inspect.signature(SCVI.load)
 

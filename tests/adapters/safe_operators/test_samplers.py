@@ -1,4 +1,4 @@
-"""The samplers and gradients that ``missing_operators`` gives to ``mps``, against SciPy's exact distributions."""
+"""The samplers and gradients that the safe operators give to ``mps``, against SciPy's exact distributions."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from torch.distributions import Beta, Dirichlet, Gamma, kl_divergence
 
 import mps_sim
 from helpers import relative_error, with_gradients
-from mps_ops.special import missing_operators
+from mps_ports._core.safe_operators import safe_operators
 
 DRAWS = 40_000
 # The tests here compute 20 p-values, so right samplers pass them all for all but one seed in 5,000.
@@ -19,7 +19,7 @@ LEAST_P = 1e-5
 def _supplied(simulate):
     """Torch 2.7 lacks all of these operators."""
     simulate("2.7")
-    with missing_operators():
+    with safe_operators():
         yield
 
 
