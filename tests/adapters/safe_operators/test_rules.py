@@ -189,6 +189,8 @@ def test_each_rule_has_a_cure_or_a_reason():
 )
 def test_the_cure_gives_the_cpus_result(simulate, key):
     (rule,), case = rules_of(key), CASES[key]
+    if key[0] == "linear" and not hasattr(torch.library, "get_kernel"):
+        pytest.skip("before torch 2.9, the simulator sees linear before a cure can")
     expected = case(Inputs("cpu"))
     affected = [minor for minor in RELEASES if rule.first <= minor <= rule.last]
     simulate(f"2.{affected[-1]}")

@@ -39,7 +39,7 @@ def _prepare_process(ports: list[str]) -> None:
     """Set up the patches in this process, and in each process that it spawns."""
     for port in ports:
         patch_on_import(port)
-    _for_good(when_imported("torch", _safe_operators))
+    _for_good(when_imported("torch", _safe_operators, importers=["mps_ops", "mps_ports._core.safe_operators"]))
     _for_good(when_imported("torch", _watch_for_yolox_heads))
     _for_good(call_in_spawned_processes(functools.partial(_prepare_process, ports)))
 
