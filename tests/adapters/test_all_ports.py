@@ -129,7 +129,7 @@ def test_a_change_that_raises_leaves_every_framework_as_it_was(before, monkeypat
     ("port", "module", "target"),
     [
         pytest.param("pyg", "torch_geometric.nn", "radius_graph", marks=needs("pyg")),
-        pytest.param("pyg", "torch_geometric.nn.conv.x_conv", "XConv", marks=needs("pyg")),
+        pytest.param("pyg", "torch_geometric.nn", "SplineConv", marks=needs("pyg")),
         pytest.param("pyg", "torch_geometric.nn.pool.glob", "scatter", marks=needs("pyg")),
         pytest.param("yolox", "yolox.utils", "postprocess", marks=needs("yolox")),
     ],
