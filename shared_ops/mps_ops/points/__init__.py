@@ -2,27 +2,34 @@
 
 from .._batch_norm import CUMULATIVE_AVERAGE, BatchNormState
 from .clouds import check_sorted
+from .dense import check_clouds, dense_fps, dense_neighbors, take_points
 from .edge_max import edge_max
 from .edge_terms import edge_terms
 from .fps import fps
+from .group_max import group_edges, group_max
 from .neighbor_max import neighbor_max
 from .neighbors import knn, nearest, radius
 from .padded_edges import PaddedEdges, edge_layer, pad_edges, padded_length
 from .rows import count_strips, fits_one_launch, launch_strips
 from .segment_max import segment_extreme, segment_keys, segment_max
 
-# The names that mps_ops itself exports are public. The others serve the graph ops and the PyG adapter.
+# The names that mps_ops itself exports are public. The others serve the graph ops and the adapters.
 __all__ = [
     "CUMULATIVE_AVERAGE",
     "BatchNormState",
     "PaddedEdges",
+    "check_clouds",
     "check_sorted",
     "count_strips",
+    "dense_fps",
+    "dense_neighbors",
     "edge_layer",
     "edge_max",
     "edge_terms",
     "fits_one_launch",
     "fps",
+    "group_edges",
+    "group_max",
     "knn",
     "launch_strips",
     "nearest",
@@ -33,4 +40,5 @@ __all__ = [
     "segment_extreme",
     "segment_keys",
     "segment_max",
+    "take_points",
 ]
