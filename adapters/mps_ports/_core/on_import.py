@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -96,6 +96,24 @@ def _update_finder() -> None:
     # This makes a new list, because another thread's import may be looping over the old one.
     others = [finder for finder in sys.meta_path if finder is not _FINDER]
     sys.meta_path = [_FINDER, *others] if _hooks else others
+
+
+@change
+def add_finder(undo: ExitStack, finder: Any) -> None:
+    """Put a finder just before the one that searches ``sys.path``, and so after any that wraps the others."""
+    finders: list[Any] = sys.meta_path
+    place = finders.index(PathFinder) if PathFinder in finders else len(finders)
+    sys.meta_path = [*finders[:place], finder, *finders[place:]]
+    undo.callback(lambda: setattr(sys, "meta_path", [each for each in sys.meta_path if each is not finder]))
+
+
+def find_after(finder: object, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
+    """Return what the finders that come after ``finder`` find."""
+    finders: list[Any] = sys.meta_path
+    for later in finders[finders.index(finder) + 1 :] if finder in finders else ():
+        if hasattr(later, "find_spec") and (spec := later.find_spec(name, path, target)):
+            return spec
+    return None
 
 
 def _remove(hook: _Hook) -> None:

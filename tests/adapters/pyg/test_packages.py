@@ -131,6 +131,23 @@ def test_pyg_is_not_misled_and_unpatch_takes_the_names_away(scatter, request):
     assert not [name for name in sys.modules if name.startswith("torch_scatter")]
 
 
+@pytest.mark.skipif(IS_INSTALLED, reason="needs torch-scatter to be missing")
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("torch_scatter.scatter", "scatter"),
+        ("torch_scatter.segment_csr", "segment_csr"),
+        ("torch_scatter.composite.softmax", "scatter_softmax"),
+        ("torch_scatter.composite.std", "scatter_std"),
+        ("torch_scatter.composite.logsumexp", "scatter_logsumexp"),
+        ("torch_cluster.fps", "fps"),
+    ],
+)
+def test_submodules_import_and_hide_no_function(scatter, module, name):
+    function = getattr(importlib.import_module(module), name)
+    assert function is getattr(sys.modules[module.partition(".")[0]], name)
+
+
 @pytest.mark.slow
 def test_a_script_may_import_them_before_pyg(tmp_path):
     (tmp_path / "old.py").write_text(
