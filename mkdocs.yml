@@ -53,6 +53,7 @@ nav:
       - scVI and scvi-tools: scvi.md
       - CAREamics: careamics.md
       - PyTorch Geometric: pyg.md
+      - PointNet++ outside PyG: pointnet.md
       - YOLOX: yolox.md
   - Using it:
       - Recipes: recipes.md

@@ -84,6 +84,7 @@ GIVEN = {
     "careamics.md": (["careamics"], denoiser),
     "cell2location.md": (["scvi"], slide),
     "extending.md": ([], None),
+    "pointnet.md": ([], None),
     "programs.md": (list(PORTS), None),
     "pyg.md": (["pyg"], None),
     "scvi.md": (["scvi"], slide),
@@ -168,7 +169,7 @@ def test_every_environment_variable_is_listed():
     # The tests read the first of these, and upstream reads the second.
     assert listed == used | {
         "YOLOX_HOME",
-        *(f"MPS_PORTS_TEST_{name}" for name in ("DATA", "PYG_EXAMPLES", "EDITS", "ALL_EPOCHS")),
+        *(f"MPS_PORTS_TEST_{name}" for name in ("DATA", "PYG_EXAMPLES", "PROGRAMS", "EDITS", "ALL_EPOCHS")),
     }
 
 

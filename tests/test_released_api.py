@@ -18,7 +18,7 @@ from helpers import needs, python
 from mps_ports._core.patching import PORTS
 
 API = json.loads((Path(__file__).parent / "released" / "api.json").read_text())
-PICKLED_PACKAGES = ["mps_ops", "mps_ports", *(f"mps_ports.{port}" for port in PORTS)]
+PICKLED_PACKAGES = ["mps_ops", "mps_ports", *(f"mps_ports.{port}" for port in PORTS if PORTS[port])]
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

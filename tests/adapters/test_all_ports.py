@@ -18,6 +18,7 @@ from mps_ports._core.changes import replace
 from mps_ports._core.patching import PORTS, applied, is_installed
 
 INSTALLED = list(filter(is_installed, PORTS))
+FRAMEWORKS = [port for port in INSTALLED if PORTS[port]]
 # For each port, upstream's names that a script would import or reach.
 NAMES = {
     "scvi": [
@@ -28,6 +29,7 @@ NAMES = {
     "careamics": ["careamics:CAREamist", "careamics.models.unet:UNet.forward"],
     "pyg": ["torch_geometric.nn:fps", "torch_geometric.nn:PointNetConv.forward"],
     "yolox": ["yolox.utils:postprocess"],
+    "pointnet": [],
 }
 
 
@@ -64,16 +66,16 @@ def before(_everything_imported):
     return upstream_state()
 
 
-@pytest.mark.parametrize("shift", range(len(INSTALLED)))
+@pytest.mark.parametrize("shift", range(len(FRAMEWORKS)))
 def test_patching_twice_and_unpatching_in_any_order(before, shift):
-    order = INSTALLED[shift:] + INSTALLED[:shift]
+    order = FRAMEWORKS[shift:] + FRAMEWORKS[:shift]
     changes = [set()]
     for port in order:
         mps_ports.patch(port)
         changes.append(changed(before))
         assert changes[-2] < changes[-1]
     once = upstream_state()
-    mps_ports.patch()
+    mps_ports.patch(*order)
     assert not changed(once)
     for port, undone in zip(order, changes[1:], strict=True):
         mps_ports.unpatch(port)

@@ -67,7 +67,7 @@ def test_one_warning_for_each_distribution(monkeypatch):
     assert "99.0 is untested: the tests cover 2.7 to " in str(caught[0].message)
 
 
-@pytest.mark.parametrize("port", EACH_PORT)
+@pytest.mark.parametrize("port", [each for each in EACH_PORT if PORTS[each.values[0]]])
 def test_importing_a_port_warns(tmp_path, port):
     name = next(iter(_releases.TESTED[port]))
     (record := tmp_path / f"{name.replace('-', '_')}-99.0.dist-info").mkdir()

@@ -181,7 +181,7 @@ print(*applied, "yolox" in sys.modules)
 
 def test_a_program_may_patch_too_and_a_copy_of_yolox_needs_no_package(run):
     result = run("--cuda", "train.py", files={"train.py": LATE_PATCHES})
-    assert result.stdout.splitlines() == ["cuda", "cuda yolox False"], result.stderr
+    assert result.stdout.splitlines() == ["pointnet cuda", "pointnet cuda yolox False"], result.stderr
 
 
 @needs("pyg")

@@ -12,11 +12,13 @@ from .on_import import catch_up, on_import
 from .releases import installed
 
 # Each port, and the packages of which it needs one. ``mps_ports.PORT._patches.table()`` lists its changes.
-PORTS = {
+# A port that needs none imports nothing, not even torch, until a program uses it.
+PORTS: dict[str, tuple[str, ...]] = {
     "scvi": ("scvi", "cell2location"),
     "careamics": ("careamics",),
     "pyg": ("torch_geometric",),
     "yolox": ("yolox", "peekingduck"),
+    "pointnet": (),
 }
 
 # The packages that a port's patch makes importable.
@@ -38,7 +40,7 @@ logger = logging.getLogger("mps_ports")
 
 def is_installed(port: str) -> bool:
     """Return whether the port's framework is installed, without importing it."""
-    return any(map(exists, PORTS[port]))
+    return not PORTS[port] or any(map(exists, PORTS[port]))
 
 
 def _check_names(names: tuple[str, ...]) -> None:
@@ -105,9 +107,9 @@ def patch(*names: str) -> Patched:
     It patches all of the named ports or none: if anything fails, the changes made so far are undone.
 
     Args:
-        *names: Any of ``"scvi"``, ``"careamics"``, ``"pyg"`` and ``"yolox"``. With no name, it patches every
-            framework that is installed. The name ``"cuda"``, which is never implied, makes the program's "cuda" mean
-            ``mps`` where there is ``mps`` and no CUDA.
+        *names: Any of ``"scvi"``, ``"careamics"``, ``"pyg"``, ``"yolox"`` and ``"pointnet"``. With no name, it
+            patches the last and every framework that is installed. The name ``"cuda"``, which is never implied, makes
+            the program's "cuda" mean ``mps`` where there is ``mps`` and no CUDA.
 
     Returns:
         A context manager, which may be ignored. On exit it unpatches the ports that this call patched.
@@ -158,7 +160,9 @@ def patch_if_waiting(port: str) -> list[Change]:
 
 def patch_on_import(port: str) -> None:
     """Patch a port when the program imports its framework or the port itself. A failure then only gives a warning."""
-    if port not in applied:
+    if PORTS.get(port) == ():
+        patch(port)
+    elif port not in applied:
         names = ["torch"] if port == CUDA else [*PORTS[port], f"mps_ports.{port}"]
         supplied = _SUPPLIED[port] if port in _SUPPLIED and is_installed(port) else ()
         _enter(waiting, port, on_import(names, functools.partial(patch_if_waiting, port), supplied))

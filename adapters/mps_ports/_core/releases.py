@@ -21,6 +21,7 @@ TESTED = {
     "careamics": {"careamics": ("0.1", "0.3.5"), **_LIGHTNING},
     "pyg": {"torch-geometric": ("2.6", "2.8")},
     "yolox": {"pixeltable-yolox": ("0.4.1", "0.4.3"), "yolox": ("0.3.0", "0.3.0"), "peekingduck": ("1.3", "1.3")},
+    "pointnet": {},
 }
 
 _warned: set[str] = set()

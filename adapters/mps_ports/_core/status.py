@@ -17,6 +17,8 @@ class Status(dict[str, str]):
 
 
 def _port_line(name: str) -> str:
+    if not PORTS[name]:
+        return "patched: a program's code uses the port" if name in applied else "not patched"
     if name in applied:
         return "patched: upstream's names use the port"
     if name in waiting and is_installed(name):
