@@ -7,7 +7,7 @@ from ._cli.doctor import examine
 from ._cli.run import run_program
 from ._core.patching import PORTS
 
-_RUN_USAGE = "mps-ports run [--cuda] [--only PORT] (SCRIPT | COMMAND | -m MODULE) [ARGS]"
+_RUN_USAGE = "mps-ports run [--cuda [--float32]] [--only PORT] (SCRIPT | COMMAND | -m MODULE) [ARGS]"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -28,6 +28,7 @@ def parser() -> argparse.ArgumentParser:
     )
     run.usage = _RUN_USAGE
     run.add_argument("--cuda", action="store_true", help='make the program\'s "cuda" mean mps, if there is no CUDA')
+    run.add_argument("--float32", action="store_true", help="with --cuda, round float64 tensors that go to the GPU")
     only = f"patch only this port, which is one of {', '.join(PORTS)}; may be repeated"
     run.add_argument("--only", action="append", choices=list(PORTS), metavar="PORT", help=only)
     run.add_argument("-m", dest="module", action="store_true", help="the program is a module, as for python -m")
@@ -46,7 +47,9 @@ def main() -> None:
             sys.exit(130)
     if not options.script:
         sys.exit(f"Error: Name a script, a command or a module: {_RUN_USAGE}")
-    run_program(options.script, is_module=options.module, only=options.only, cuda=options.cuda)
+    if options.float32 and not options.cuda:
+        sys.exit(f"Error: --float32 needs --cuda: {_RUN_USAGE}")
+    run_program(options.script, is_module=options.module, only=options.only, cuda=options.cuda, float32=options.float32)
 
 
 if __name__ == "__main__":

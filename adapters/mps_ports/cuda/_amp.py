@@ -10,11 +10,11 @@ from torch import Tensor
 from mps_ops.runtime import torch_has
 
 from .._core.changes import Change
+from .._core.stand_ins import wrap_function
 from .._core.wrapping import Method
 from . import _upstream
 from ._devices import with_mps_devices
 from ._emulation import is_user_code
-from ._stand_ins import wrap_function
 
 
 def _init_scaler(stock: Method, scaler: torch.amp.GradScaler, device: str = "cuda", *args: Any, **kwargs: Any) -> None:

@@ -13,14 +13,17 @@ import torch
 
 from .._core.changes import Change
 from .._core.mac import this_mac
+from .._core.stand_ins import stand_in_class
 from .._core.views import view
 from .._core.wrapping import Method
 from . import _upstream
 from ._devices import cannot_map, check_only_gpu
 from ._emulation import is_user_code
-from ._stand_ins import stand_in_class
 from ._streams import Event, Stream
 from ._tensor_types import TENSOR_TYPES, tensor_type
+
+# A GPU of this generation has no tensor cores, so programs leave TF32, flash attention and Triton's kernels off.
+_CAPABILITY = 6, 0
 
 
 def _ignore(*_: object, **__: object) -> None:
@@ -67,6 +70,8 @@ class DeviceProperties:
 
     name: str
     total_memory: int
+    major: int = _CAPABILITY[0]
+    minor: int = _CAPABILITY[1]
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(str(cannot_map(f"torch.cuda.get_device_properties().{name}")))
@@ -127,6 +132,7 @@ def _mapped() -> dict[str, object]:
         "set_device": _ignore,
         "device": _ignore_block,
         "get_device_name": _gpu_name,
+        "get_device_capability": lambda: _CAPABILITY,
         "get_device_properties": lambda: DeviceProperties(_gpu_name(), torch.mps.recommended_max_memory()),
         "synchronize": torch.mps.synchronize,
         "current_stream": lambda: default_stream,

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._core.changes import Change, change, replace
+from .._core.stand_ins import stand_in_class, wrap_function
 from .._core.wrapping import Method
+from . import _float64
 from ._devices import cannot_map, check_only_gpu
-from ._stand_ins import stand_in_class, wrap_function
 
 TENSOR_TYPES = [f"{kind}Tensor" for kind in "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()]  # noqa: SIM905
 _GPU_TYPE_NAME = re.compile(r"torch\.(?:cuda|mps)\.(\w+Tensor)")
@@ -21,12 +22,14 @@ def _gpu_dtype(tensor_type: object) -> torch.dtype | None:
     name = f"{tensor_type.__module__}.{tensor_type.__name__}" if isinstance(tensor_type, type) else tensor_type
     match = _GPU_TYPE_NAME.fullmatch(name) if isinstance(name, str) else None
     if match and match[1] == "DoubleTensor":
-        raise cannot_map("torch.cuda.DoubleTensor", "mps has no float64")
+        if _float64.is_rounding:
+            return torch.float32
+        raise cannot_map("torch.cuda.DoubleTensor", _float64.ADVICE)
     return getattr(torch, match[1]).dtype if match else None
 
 
 def _type(stock: Method, tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    gpu_dtype = _gpu_dtype(dtype)
+    gpu_dtype = dtype if tensor.is_mps and isinstance(dtype, torch.dtype) else _gpu_dtype(dtype)
     return tensor.to("mps", gpu_dtype, **options) if gpu_dtype else stock(tensor, dtype, **options)
 
 

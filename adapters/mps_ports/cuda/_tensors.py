@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._core.changes import Change, replace
+from .._core.stand_ins import stand_in_class, wrap_function
 from .._core.wrapping import Method
 from . import _upstream
-from ._devices import cannot_map, check_only_gpu, is_cuda, to_mps, with_mps_devices
+from ._devices import check_only_gpu, is_cuda, to_mps, with_mps_devices
 from ._emulation import is_user_code
-from ._stand_ins import stand_in_class, wrap_function
+from ._float64 import rebuild_tensor, rounding
 
 # Everything that creates a tensor and takes ``device``, by the module or class that holds it.
 FACTORIES: dict[Any, str] = {
@@ -34,13 +35,19 @@ def _create(stock: Method, /, *args: Any, **kwargs: Any) -> Tensor:
     kwargs.pop("pin_memory", None)
     if "device" in kwargs:
         kwargs["device"] = to_mps(f"{stock.__name__}()", kwargs["device"])
-    return stock(*args, **kwargs)
+    return rounding(stock, *args, **kwargs)
+
+
+def _to(stock: Method, /, *args: Any, **kwargs: Any) -> Tensor:
+    return rounding(with_mps_devices, stock, *args, **kwargs)
+
+
+def _double(stock: Method, tensor: Tensor, /, **options: Any) -> Tensor:
+    return tensor.to(torch.float64, **options) if tensor.is_mps else stock(tensor, **options)
 
 
 def _cuda(_: Method, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
     check_only_gpu("cuda()", device)
-    if tensor.dtype == torch.float64:
-        raise cannot_map("cuda()", "this tensor is float64, which mps lacks; call float() on it first")
     return tensor.to("mps", **options)
 
 
@@ -68,7 +75,8 @@ def changes() -> Iterator[Change]:
     for owner, names in FACTORIES.items():
         # Later releases of torch drop some deprecated ones.
         yield from (wrap_function(owner, name, _create) for name in names.split() if hasattr(owner, name))
-    yield wrap_function(Tensor, "to", with_mps_devices)
+    yield wrap_function(Tensor, "to", _to)
+    yield wrap_function(Tensor, "double", _double)
     yield wrap_function(Tensor, "cuda", _cuda)
     yield wrap_function(Tensor, "pin_memory", lambda _, tensor, device=None: tensor)
     yield wrap_function(Tensor, "record_stream", lambda _, tensor, stream: None)
@@ -82,6 +90,7 @@ def changes() -> Iterator[Change]:
     yield replace(torch, "Generator", stand_in_class(generator, build, lambda value: isinstance(value, generator)))
 
     yield wrap_function(torch.serialization, "default_restore_location", _restore_location)
+    yield from _upstream.REBUILD_TENSOR.wrap(rebuild_tensor)
     yield wrap_function(torch.UntypedStorage, "cuda", _storage_to_gpu)
     if hasattr(getattr(torch, "jit", None), "load"):
         yield wrap_function(torch.jit, "load", with_mps_devices)

@@ -20,6 +20,7 @@ from ._operators import OPERATORS, checked_index2ptr, register_operators
 from ._packages import cluster, package_changes
 from ._reductions import reduction_changes
 from ._scriptable import wrap_function
+from ._sparse import sparse_changes
 
 _FUNCTIONS = ("fps", "knn", "radius", "nearest", "knn_graph", "radius_graph", "knn_interpolate")
 # Before release 2.8, these modules of PyG's hold a function of torch-cluster's, or None if that is not installed.
@@ -65,5 +66,5 @@ def _function_changes() -> Iterator[Change]:
 
 def table() -> list[Change]:
     """Return every change of the PyG port, none of them applied yet."""
-    parts = _function_changes, layer_changes, reduction_changes, package_changes, example_changes
+    parts = _function_changes, layer_changes, reduction_changes, sparse_changes, package_changes, example_changes
     return [safe_operators(), *(change for part in parts for change in part()), in_spawned_processes("pyg")]

@@ -19,16 +19,11 @@ from .._core.changes import Change, replace
 from .._core.fallback import report_fallback
 from .._core.private import is_missing
 from .._core.wrapping import Method
-from ._rows import Rows, checked_size, reduce_along, reduce_runs
+from ._rows import Rows, checked_size, plain, reduce_along, reduce_runs
 from ._scriptable import around, wrap_function
 from ._upstream import scatter_argmax
 
 _OTHER_NAMES = {"add": "sum", "amax": "max", "amin": "min"}
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """Drop the metadata of PyG's ``Index``, such as its sort order, which results computed from it do not share."""
-    return tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor
 
 
 def _is_covered(src: object, index: Tensor, dim: int, reduce: str) -> bool:
@@ -74,7 +69,7 @@ def _scatter_on_mps(
 ) -> Tensor:
     if not _is_covered(src, index, dim, name := _OTHER_NAMES.get(reduce, reduce)):
         return stock(src, index, dim, dim_size, reduce)
-    return safe_scatter(_plain(src), _plain(index), dim, dim_size, name)
+    return safe_scatter(plain(src), plain(index), dim, dim_size, name)
 
 
 def _scatter_for_pooling(
@@ -82,7 +77,7 @@ def _scatter_for_pooling(
 ) -> Tensor:
     """Pooling is rare enough to wait for the host, so there a bad index raises ``IndexError``."""
     if _is_covered(src, index, dim, reduce) and not torch.compiler.is_compiling():
-        return checked_scatter(_plain(src), _plain(index), dim, dim_size, reduce)
+        return checked_scatter(plain(src), plain(index), dim, dim_size, reduce)
     return _scatter_on_mps(stock, src, index, dim, dim_size, reduce)
 
 
@@ -90,7 +85,7 @@ def _scatter_argmax(stock: Method, src: Tensor, index: Tensor, dim: int = 0, dim
     """If torch-scatter is installed, PyG calls that, for which we serve ``mps`` too."""
     if pyg_flags.WITH_TORCH_SCATTER or not _is_covered(src, index, dim, "max"):
         return stock(src, index, dim, dim_size)
-    return safe_scatter_argmax(src, _plain(index), dim, dim_size)
+    return safe_scatter_argmax(src, plain(index), dim, dim_size)
 
 
 def _segment_on_mps(stock: Method, src: Tensor, ptr: Tensor, reduce: str = "sum") -> Tensor:
@@ -98,7 +93,7 @@ def _segment_on_mps(stock: Method, src: Tensor, ptr: Tensor, reduce: str = "sum"
     name = _OTHER_NAMES.get(reduce, reduce)
     if not (isinstance(src, Tensor) and src.is_mps and name in REDUCTIONS and ptr.dim() == 1):
         return stock(src, ptr, reduce)
-    return safe_segment(src, _plain(ptr), name)
+    return safe_segment(src, plain(ptr), name)
 
 
 def _index_sort(stock: Method, inputs: Tensor, max_value: int | None = None, stable: bool = False) -> Any:

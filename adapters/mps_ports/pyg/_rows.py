@@ -8,6 +8,11 @@ from torch import Tensor
 from mps_ops.graphs import reduce_rows, reduce_segments
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Drop the metadata of PyG's ``Index``, such as its sort order, which results computed from it do not share."""
+    return tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor
+
+
 def checked_size(index: Tensor, size: int | None) -> int:
     """Return ``size`` or else the least that fits. An index out of range raises ``IndexError``. The host waits once."""
     if index.numel() == 0:

@@ -23,6 +23,7 @@ def test_a_program_finds_one_gpu(module):
 
 @pytest.mark.parametrize("module", ["torch.nn", "lightning.fabric", "pytorch_lightning", "scvi.model", "mps_ops"])
 def test_libraries_see_the_truth(module):
+    pytest.importorskip(module)
     assert as_seen_by(module, "torch.cuda.is_available(), torch.ones(1, device='mps').is_cuda") == (False, False)
     assert as_seen_by(module, "torch.cuda.Stream") is vars(torch.cuda)["Stream"]
 
@@ -85,6 +86,11 @@ def test_seeds_and_random_states():
     assert draw() == second
 
 
+def test_the_gpu_is_too_old_for_tensor_cores():
+    properties = torch.cuda.get_device_properties(0)
+    assert torch.cuda.get_device_capability() == (properties.major, properties.minor) < (7, 0)
+
+
 def test_memory_figures():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated(0)
@@ -125,10 +131,8 @@ def test_synchronize_waits_for_the_gpu(simulate):
     ("call", "named"),
     [
         ("torch.cuda.CUDAGraph()", "torch.cuda.CUDAGraph()"),
-        ("torch.cuda.get_device_capability()", "torch.cuda.get_device_capability()"),
-        ("torch.cuda.get_device_properties(0).major", "get_device_properties().major"),
+        ("torch.cuda.get_device_properties(0).warp_size", "get_device_properties().warp_size"),
         ("torch.cuda.DoubleTensor(2)", "torch.cuda.DoubleTensor"),
-        ("torch.ones(1).double().cuda()", "cannot map cuda()"),
         ("torch.nn.DataParallel(torch.nn.ReLU(), [0, 1])", "DataParallel() asks for cuda:1"),
         ("torch.cuda.set_device(1)", "torch.cuda.set_device() asks for cuda:1"),
         ("torch.ones(1).cuda(1)", "cuda() asks for cuda:1"),

@@ -35,13 +35,17 @@ def _for_good(change: Change) -> None:
     catch_up()
 
 
-def _prepare_process(ports: list[str]) -> None:
+def _prepare_process(ports: list[str], float32: bool) -> None:
     """Set up the patches in this process, and in each process that it spawns."""
     for port in ports:
         patch_on_import(port)
     _for_good(when_imported("torch", _safe_operators, importers=["mps_ops", "mps_ports._core.safe_operators"]))
     _for_good(when_imported("torch", _watch_for_yolox_heads))
-    _for_good(call_in_spawned_processes(functools.partial(_prepare_process, ports)))
+    if float32:
+        _for_good(
+            when_imported("torch", lambda _: [importlib.import_module("mps_ports.cuda._float64").round_float64()])
+        )
+    _for_good(call_in_spawned_processes(functools.partial(_prepare_process, ports, float32)))
 
 
 def _apply_with_torch(name: str) -> None:
@@ -49,7 +53,9 @@ def _apply_with_torch(name: str) -> None:
     _for_good(when_imported("torch", lambda _: importlib.import_module(f"{__name__}.{name}").table()))
 
 
-def run_program(command: list[str], *, is_module: bool, only: list[str] | None, cuda: bool) -> None:
+def run_program(
+    command: list[str], *, is_module: bool, only: list[str] | None, cuda: bool, float32: bool = False
+) -> None:
     """Run a program in this process, as Python or the shell would.
 
     Args:
@@ -57,13 +63,14 @@ def run_program(command: list[str], *, is_module: bool, only: list[str] | None, 
         is_module: Whether the name is that of a module.
         only: The ports to patch, or None for all of them.
         cuda: Whether the program's "cuda" should mean ``mps``.
+        float32: Whether float64 tensors are then rounded on their way to ``mps``.
     """
     start = find_program(command[0], is_module)
     ports = only or list(PORTS)
     if not cuda and not any(map(is_installed, ports)):
         missing = f"the framework of {' or '.join(only)} is not" if only else "no framework is"
         print(f'mps-ports: {missing} installed, so nothing is patched. See "mps-ports doctor".', file=sys.stderr)
-    _prepare_process([CUDA, *ports] if cuda else ports)
+    _prepare_process([CUDA, *ports] if cuda else ports, float32)
     _apply_with_torch("loaders")
     if not cuda:
         _apply_with_torch("hint")

@@ -78,12 +78,9 @@ def _cured(cure: Cure, op: OpOverload, form: OpOverload) -> Kernel:
     def serve(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         CURES_USED[name, cure.fault] = None
         outs = [kwargs.pop(out_name) for out_name in out_names]
-        if form.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        # Autocast, modes and subclasses have had their turn, and must not change the operators within the cure.
+        with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             result = cure.serve(op, *args, **kwargs)
-        else:
-            # Autocast has had its turn, and must not change the operators that the cure is made of.
-            with torch._C._DisableAutocast():
-                result = cure.serve(op, *args, **kwargs)
         if form == op:
             return result
         if not outs:

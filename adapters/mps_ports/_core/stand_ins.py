@@ -2,6 +2,7 @@
 
 import copyreg
 import functools
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -9,8 +10,8 @@ from contextlib import ExitStack
 from types import FunctionType, MethodType
 from typing import Any
 
-from .._core.changes import change, replace
-from .._core.wrapping import Method
+from .changes import change, replace
+from .wrapping import Method
 
 
 class _Function:
@@ -51,6 +52,8 @@ def wrap_function(undo: ExitStack, owner: object, name: str, wrapper: Method) ->
     # TorchScript finds its operators by the function's id. torch 2.16 has no TorchScript.
     operators: dict[int, str] = getattr(sys.modules.get("torch.jit._builtins"), "_get_builtin_table", dict)()
     undo.enter_context(replace(owner, name, ours))
+    # A later wrapper of the same function may outlive this one, and would go on calling it.
+    undo.callback(setattr, ours, "_wrapper", operator.call)
     if id(stock) in operators:
         operators[id(ours)] = operators[id(stock)]
         undo.callback(operators.pop, id(ours))

@@ -1,0 +1,57 @@
+"""What happens to float64, which ``mps`` lacks: an error that names ``--float32``, or with that flag, rounding."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.changes import Change, replace
+from .._core.wrapping import Method
+
+ADVICE = "mps has no float64. Use float32, or let `mps-ports run --cuda --float32` round it"
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+is_rounding = False
+
+
+def round_float64() -> Change:
+    """Return the change that ``--float32`` makes."""
+    return replace(sys.modules[__name__], "is_rounding", True)
+
+
+def _narrowed(value: Any) -> Any:
+    """Return a dtype or a tensor in single precision, and any other value as it is."""
+    if isinstance(value, torch.dtype) or value is float:
+        return torch.float32 if value is float else _NARROWER.get(value, value)
+    if isinstance(value, Tensor):
+        return value.to(_NARROWER.get(value.dtype, value.dtype))
+    return value
+
+
+def rounding(call: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that puts a tensor on ``mps``. If torch refuses float64, round or name the flag."""
+    try:
+        return call(*args, **kwargs)
+    except TypeError as error:
+        if "float64" not in str(error) or "MPS" not in str(error):
+            raise
+        if not is_rounding:
+            raise TypeError(f"This tensor cannot go to the Mac's GPU, because {ADVICE}.") from None
+    args, kwargs = tuple(map(_narrowed, args)), {name: _narrowed(value) for name, value in kwargs.items()}
+    try:
+        return call(*args, **kwargs)
+    except TypeError:
+        # torch has taken the dtype from data that is no tensor, such as a NumPy array, or from the default.
+        is_complex = bool(args) and "complex" in str(getattr(args[0], "dtype", ""))
+        return call(*args, **kwargs | {"dtype": torch.complex64 if is_complex else torch.float32})
+
+
+def rebuild_tensor(stock: Method, storage: Any, *args: Any) -> Tensor:
+    """``torch.load`` would put a tensor over the raw bytes on ``mps``, so float64 must be read on the CPU."""
+    if storage.dtype not in _NARROWER or storage._untyped_storage.device.type != "mps":
+        return stock(storage, *args)
+    # Only the tensor's own elements are kept, so it no longer shares memory with others in the file.
+    on_cpu = torch.empty(0, dtype=torch.uint8, device="mps").set_(storage._untyped_storage).cpu().view(storage.dtype)
+    offset, size, stride = args
+    return on_cpu.as_strided(size, stride, offset).to("mps")
