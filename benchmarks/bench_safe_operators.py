@@ -63,8 +63,8 @@ def main() -> None:
     cases = {f"{name}, {side} x {side}": call for side in sides for name, call in operators(side).items()}
     layers = [layer for _ in range(4) for layer in (nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU())]
     cases["a step of a small CNN"] = training_step(nn.Sequential(*layers), 8, 16, 32, 32)
-    layers = [layer for _ in range(4) for layer in (nn.Linear(128, 128), nn.ReLU())]
-    cases["a step of a small MLP"] = training_step(nn.Sequential(*layers), 128, 128)
+    dense = [layer for _ in range(4) for layer in (nn.Linear(128, 128), nn.ReLU())]
+    cases["a step of a small MLP"] = training_step(nn.Sequential(*dense), 128, 128)
     times: dict[tuple[str, str], list[float]] = {}
     for _ in range(1 if run.tiny else 15):
         for name in ("stock", "port"):

@@ -22,8 +22,10 @@ def round_float64() -> Change:
 
 def _narrowed(value: Any) -> Any:
     """Return a dtype or a tensor in single precision, and any other value as it is."""
-    if isinstance(value, torch.dtype) or value is float:
-        return torch.float32 if value is float else _NARROWER.get(value, value)
+    if value is float:
+        return torch.float32
+    if isinstance(value, torch.dtype):
+        return _NARROWER.get(value, value)
     if isinstance(value, Tensor):
         return value.to(_NARROWER.get(value.dtype, value.dtype))
     return value

@@ -67,13 +67,13 @@ class SparseMatrix(Tensor):
 
     # What torch keeps in a tensor's own fields.
 
-    layout = property(lambda self: self._layout)  # type: ignore[assignment]
-    is_sparse = property(lambda self: self._layout == COO)  # type: ignore[assignment]
-    is_sparse_csr = property(lambda self: self._layout == CSR)  # type: ignore[assignment]
-    requires_grad = property(lambda self: self.entries[2].requires_grad, lambda self, flag: self.requires_grad_(flag))  # type: ignore[assignment]
-    grad = property(lambda self: None if (grad := self.entries[2].grad) is None else self._with_values(grad))  # type: ignore[assignment]
-    data = property(lambda self: self.detach())  # type: ignore[assignment]
-    T = mT = property(lambda self: self.t())  # type: ignore[assignment]
+    layout = property(lambda self: self._layout)
+    is_sparse = property(lambda self: self._layout == COO)
+    is_sparse_csr = property(lambda self: self._layout == CSR)
+    requires_grad = property(lambda self: self.entries[2].requires_grad, lambda self, flag: self.requires_grad_(flag))
+    grad = property(lambda self: None if (grad := self.entries[2].grad) is None else self._with_values(grad))
+    data = property(lambda self: self.detach())
+    T = mT = property(lambda self: self.t())
 
     def is_coalesced(self) -> bool:
         return self._is_coalesced
@@ -178,13 +178,14 @@ class SparseMatrix(Tensor):
         return _on_the_cpu(torch.transpose, (self, dim0, dim1), {})
 
     def cpu(self) -> Tensor:  # type: ignore[override]
+        values = self.entries[2].cpu()
         if self._layout == COO:
-            parts, build, options = [self._indices()], torch.sparse_coo_tensor, {"is_coalesced": self._is_coalesced}
-        elif self._layout == CSR:
-            parts, build, options = [self.crow_indices(), self.col_indices()], torch.sparse_csr_tensor, {}
-        else:
-            parts, build, options = [self.ccol_indices(), self.row_indices()], torch.sparse_csc_tensor, {}
-        return build(*(part.cpu() for part in (*parts, self.entries[2])), self.shape, device="cpu", **options)
+            return torch.sparse_coo_tensor(
+                self._indices().cpu(), values, self.shape, device="cpu", is_coalesced=self._is_coalesced
+            )
+        axis = int(self._layout == CSC)
+        pointers, index = self._pointers(self._layout, axis).cpu(), self.entries[1 - axis].cpu()
+        return torch.sparse_compressed_tensor(pointers, index, values, self.shape, layout=self._layout, device="cpu")
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         values = self.entries[2].to(*args, **kwargs)
@@ -192,19 +193,19 @@ class SparseMatrix(Tensor):
             return self.cpu().to(values.device, values.dtype)
         return self if values is self.entries[2] else self._with_values(values)
 
-    def float(self) -> Tensor:  # type: ignore[override]
+    def float(self) -> Tensor:
         return self.to(torch.float32)
 
     def half(self) -> Tensor:
         return self.to(torch.float16)
 
-    def detach(self) -> Tensor:  # type: ignore[override]
+    def detach(self) -> Tensor:
         return self._with_values(self._values())
 
     def clone(self) -> Tensor:  # type: ignore[override]
         return self._with_values(self.entries[2].clone())
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         values = self.entries[2]
         self.entries = *self.entries[:2], (values.detach() if values.is_leaf else values).requires_grad_(requires_grad)
         return self
@@ -221,7 +222,7 @@ class SparseMatrix(Tensor):
 
     # Products.
 
-    def matmul(self, other: Tensor, reduce: str = "sum") -> Tensor:  # type: ignore[override]
+    def matmul(self, other: Tensor, reduce: str = "sum") -> Tensor:
         """Compute ``self @ other`` or ``torch.sparse.mm(self, other, reduce)``."""
         if self.dim() != 2 or other.dim() not in (1, 2) or other.shape[0] != self.shape[1]:
             raise RuntimeError(f"Cannot multiply a sparse {tuple(self.shape)} by a tensor of {tuple(other.shape)}.")
@@ -260,8 +261,8 @@ def _uploaded(tensor: Tensor) -> Tensor:
         )
         return SparseMatrix((rows, columns, values.to("mps")), tensor.shape, COO, tensor.is_coalesced())
     by_rows = tensor if tensor.layout == CSR else tensor.detach().transpose(0, 1)
-    parts = (part.to("mps") for part in (by_rows.crow_indices(), by_rows.col_indices(), tensor.values()))
-    return _compressed(*parts, tensor.shape, tensor.layout)  # type: ignore[call-arg, arg-type]
+    pointers, index = by_rows.crow_indices().to("mps"), by_rows.col_indices().to("mps")
+    return _compressed(pointers, index, tensor.values().to("mps"), tensor.shape, tensor.layout)
 
 
 def _on_the_cpu(func: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

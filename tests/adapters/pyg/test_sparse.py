@@ -46,8 +46,8 @@ def assert_trains_as_on_the_cpu(mps, module, data, call):
         out.square().sum().backward()
         grads = [moved.x.grad, *(parameter.grad for parameter in on_device.parameters())]
         results.append([out, torch.cat([grad.flatten() for grad in grads if grad is not None])])
-    # The largest error that was measured is 3e-7.
-    assert max(map(relative_error, *results[::-1])) < 3e-6
+    # The largest error that was measured is 8e-8.
+    assert max(map(relative_error, *results[::-1])) < 1e-6
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2], ids=str)
@@ -133,7 +133,7 @@ def test_the_values_get_their_gradient_block_by_block(mps, monkeypatch, reduce):
         weights, x = (tensor.to(device, copy=True).requires_grad_() for tensor in (data.edge_weight, data.x))
         out = torch.sparse.mm(utils.to_torch_csr_tensor(data.edge_index.to(device), weights, 60), x, reduce)
         results.append([out, *torch.autograd.grad(out.square().sum(), [weights, x])])
-    assert max(map(relative_error, *results[::-1])) < 3e-6
+    assert max(map(relative_error, *results[::-1])) < 1e-6
 
 
 def test_any_other_function_runs_on_the_cpu_and_says_so(mps, fallbacks):

@@ -23,11 +23,11 @@ class Windows(NamedTuple):
     """The windows along one axis.
 
     Attributes:
-        index: The inputs that each output reads, of shape (outputs, taps). A short window repeats one of its inputs.
+        inputs: The inputs that each output reads, of shape (outputs, taps). A short window repeats one of its inputs.
         weight: Their shares of the output, of the same shape. The share of a repeat is zero.
     """
 
-    index: Tensor
+    inputs: Tensor
     weight: Tensor
 
 
@@ -102,7 +102,7 @@ def _interpolating(along_one_axis: OpOverload, is_linear: bool) -> Callable[...,
 def _on_device(windows: Windows, like: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Return the flat index, and the weights in a shape that suits a negative axis which is split into two."""
     weight = windows.weight.to(torch.promote_types(like.dtype, torch.float32))
-    return windows.index.flatten().to(like.device), weight.to(like.device).view(*weight.shape, *[1] * (-1 - axis))
+    return windows.inputs.flatten().to(like.device), weight.to(like.device).view(*weight.shape, *[1] * (-1 - axis))
 
 
 def _mix(x: Tensor, windows: Sequence[Windows]) -> Tensor:
@@ -110,9 +110,9 @@ def _mix(x: Tensor, windows: Sequence[Windows]) -> Tensor:
     for axis, each in enumerate(windows, -len(windows)):
         index, weight = _on_device(each, x, axis)
         out = out.index_select(axis, index)
-        if each.index.shape[1] > 1 or not each.weight.eq(1).all():
+        if each.inputs.shape[1] > 1 or not each.weight.eq(1).all():
             # The mask keeps an infinite input from giving NaN where it is repeated.
-            out = (out.unflatten(axis, each.index.shape) * weight).masked_fill_(weight == 0, 0).sum(axis)
+            out = (out.unflatten(axis, each.inputs.shape) * weight).masked_fill_(weight == 0, 0).sum(axis)
     return out.to(x.dtype)
 
 
@@ -132,7 +132,7 @@ def _maxima(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
     """Return the maxima and their flat positions. With the last axis first, ties are broken as torch breaks them."""
     out, positions, stride = x, None, 1
     for axis in (-1, -2, -3):
-        index = windows[axis].index.to(x.device)
+        index = windows[axis].inputs.to(x.device)
         out, tap = out.index_select(axis, index.flatten()).unflatten(axis, index.shape).max(axis)
         first_taps = torch.arange(0, index.numel(), index.shape[1], device=x.device).view(-1, *[1] * (-1 - axis))
         chosen = index.flatten()[first_taps + tap]
@@ -142,9 +142,16 @@ def _maxima(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
     return out, positions
 
 
-def max_pool3d_with_indices(op: OpOverload, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    size, stride, padding, dilation, *_ = *settings, *[(), (0,), (1,)][len(settings) - 1 :]
-    sides = x.shape[-3:], _checked_shape(op, x, *settings)[-3:]
+def max_pool3d_with_indices(
+    op: OpOverload,
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    sides = x.shape[-3:], _checked_shape(op, x, size, stride, padding, dilation, ceil_mode)[-3:]
     axes = zip(*sides, three(size), three(stride or size), three(padding), three(dilation), strict=True)
     return _maxima(x, [_clipped(*_sliding(*axis), 1) for axis in axes])
 
