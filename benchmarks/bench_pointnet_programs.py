@@ -1,9 +1,11 @@
 """A training step of yanx27's PointNet++ classifiers, from the program's own files, without the patch and with it.
 
-Usage: python benchmarks/bench_pointnet_programs.py CHECKOUT [--profile]
+Usage: python benchmarks/bench_pointnet_programs.py CHECKOUT [--shapes SHAPES.npz] [--profile]
 
 CHECKOUT is a clone of https://github.com/yanx27/Pointnet_Pointnet2_pytorch, of which ``provider.py`` and ``models``
-are used. By default it is the folder of that name in ``MPS_PORTS_TEST_PROGRAMS``. The shapes are generated.
+are used. By default it is the folder of that name in ``MPS_PORTS_TEST_PROGRAMS``.
+SHAPES.npz holds ``pos``: at least 24 shapes of 1,024 points. Without it, they are generated. The port gains more where
+balls hold fewer points.
 """
 
 import contextlib
@@ -34,13 +36,18 @@ MODELS = {
 }
 
 
-def batch(clouds: int) -> Tensor:
-    """Return the surfaces of boxes and ellipsoids in the unit ball, augmented by the program's own functions."""
-    provider = importlib.import_module("provider")
-    points = torch.randn(clouds, POINTS, 3)
+def generated_shapes() -> Tensor:
+    """Return the surfaces of boxes and ellipsoids, most of them flat or long, as furniture is."""
+    points = torch.randn(CLOUDS, POINTS, 3)
     points[::2] /= points[::2].abs().amax(2, keepdim=True)
     points[1::2] /= points[1::2].norm(dim=2, keepdim=True)
-    points *= 0.2 + torch.rand(clouds, 1, 3)
+    return points * (0.1 + torch.rand(CLOUDS, 1, 3) ** 2)
+
+
+def batch(shapes: Tensor) -> Tensor:
+    """Return the shapes as the program's loader scales them, and as its own functions augment them."""
+    provider = importlib.import_module("provider")
+    points = shapes - shapes.mean(1, keepdim=True)
     points /= points.norm(dim=2).amax(1).view(-1, 1, 1)
     dropped = provider.random_point_dropout(points.numpy())
     return torch.tensor(provider.shift_point_cloud(provider.random_scale_point_cloud(dropped))).transpose(2, 1)
@@ -72,13 +79,12 @@ def show_profile(step: Callable[[], float]) -> None:
     print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=25, max_name_column_width=70))
 
 
-def compare(run: Run, name: str, profile: bool) -> bool:
+def compare(run: Run, name: str, points: Tensor, profile: bool) -> bool:
     """Time one model's step on both sides, and return whether the port meets its target."""
     case, target = MODELS[name]
     model = importlib.import_module(name).get_model(CLASSES, normal_channel=False).to(run.device)
     if run.tiny:
         model.sa1.npoint, model.sa2.npoint = 128, 4
-    points = batch(2 if run.tiny else CLOUDS)
     steps = {side: training_step(copy.deepcopy(model), points, run.device) for side in ("stock", "port")}
 
     def milliseconds(side: str) -> float:
@@ -100,6 +106,7 @@ def compare(run: Run, name: str, profile: bool) -> bool:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("checkout", nargs="?", type=Path, help="the program's folder")
+    parser.add_argument("--shapes", type=Path, help="a file of real shapes")
     parser.add_argument("--profile", action="store_true", help="time only the first model, and list its CUDA kernels")
     options = parser.parse_args()
     if options.checkout is None and "MPS_PORTS_TEST_PROGRAMS" not in os.environ:
@@ -110,11 +117,14 @@ def main() -> None:
         parser.error(f"{checkout} is not a checkout of yanx27/{REPOSITORY}")
     sys.path += [str(checkout), str(checkout / "models")]
     run = Run(options)
-    run.note = f"A batch has {CLOUDS} generated shapes of {POINTS:,} points, and the weights are untrained."
+    kind = "real" if options.shapes else "generated"
+    run.note = f"A batch has {CLOUDS} {kind} shapes of {POINTS:,} points, and the weights are untrained."
     torch.manual_seed(0)
     np.random.seed(0)  # The program draws from NumPy's global generator.
+    shapes = torch.tensor(np.load(options.shapes)["pos"]).float() if options.shapes else generated_shapes()
+    points = batch(shapes[torch.randperm(len(shapes))[: 2 if run.tiny else CLOUDS], :POINTS])
     names = list(MODELS)[: 1 if options.profile or run.tiny else None]
-    met = [compare(run, name, options.profile) for name in names]
+    met = [compare(run, name, points, options.profile) for name in names]
     sys.exit(not all(met))
 
 

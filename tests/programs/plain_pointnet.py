@@ -73,7 +73,7 @@ class PointNetSetAbstractionMsg(nn.Module):
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.fine = PointNetSetAbstraction(40, 0.5, 9, [3, 8, 12])
+        self.fine = PointNetSetAbstraction(40, 0.5, 21, [3, 8, 12])
         self.coarse = PointNetSetAbstractionMsg(7, [0.5, 1], [4, 8], [15, 6, 8])
         self.whole = PointNetSetAbstraction(None, None, None, [19, 16])
 

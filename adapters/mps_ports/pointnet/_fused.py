@@ -1,7 +1,8 @@
 """The shared network of a PointNet++ level and its maximum, run over edges with the layers fused.
 
 The usual code copies each neighbour's features into its group, and then makes several passes over that large tensor for
-each layer. Here the first layer is computed once for each point, and BatchNorm and ReLU take few passes.
+each layer. Here the first layer is computed once for each point, BatchNorm and ReLU take few passes, and the
+copies with which a ball is filled up are computed only once.
 """
 
 import itertools
@@ -12,13 +13,24 @@ import torch
 from torch import Tensor, nn
 
 import mps_ops
-from mps_ops.points import BatchNormState, edge_layer, edge_terms, fits_one_launch, group_edges, group_max
+from mps_ops.points import (
+    BatchNormState,
+    edge_terms,
+    fits_one_launch,
+    group_edges,
+    group_layer,
+    has_group_kernels,
+    take_points,
+    without_repeats,
+)
 
 from .._core.batch_norm import begin_batch_norm
 from .._core.fallback import require_covered
 from .._core.guard import CONV_METHODS, require_stock
 
 PORT = "pointnet"
+# Up to this many channels, points are compared by their values.
+_MAX_COMPARED_CHANNELS = 12
 
 
 class Layer(NamedTuple):
@@ -81,6 +93,15 @@ def require_fusable(layers: Sequence[Layer], xyz: Tensor, features: Tensor | Non
     require_covered(kinds == {(torch.float32, xyz.device)}, "its tensors are not all float32 on one device")
 
 
+def _repeats(index: Tensor, inputs: list[Tensor]) -> Tensor:
+    """Return which places of each group hold the same as its first, of shape (groups of all clouds, group size)."""
+    if any(each.requires_grad for each in inputs) or sum(each.shape[2] for each in inputs) > _MAX_COMPARED_CHANNELS:
+        return (index == index[:, :, :1]).flatten(0, 1)
+    # Where no gradient tells them apart, equal points count too. The usual dropout of points makes many of those.
+    values = take_points(torch.cat(inputs, 2), index.clamp(0, inputs[0].shape[1] - 1))
+    return (values == values[:, :, :1]).all(3).flatten(0, 1)
+
+
 def max_over_groups(
     layers: Sequence[Layer],
     index: Tensor,
@@ -103,9 +124,11 @@ def max_over_groups(
         A contiguous tensor of shape (clouds, out_channels, groups).
     """
     weight = layers[0].weight()
-    cloud_size = next(each for each in (xyz, features) if each is not None).shape[1]
-    edges = group_edges(index, cloud_size, weight.dtype)
-    dim = 0 if xyz is None else xyz.shape[2]
+    inputs = [each for each in (xyz, features) if each is not None]
+    groups = group_edges(index, inputs[0].shape[1], weight.dtype)
+    if centres is not None and has_group_kernels(groups, *(len(layer.conv.weight) for layer in layers)):
+        groups = without_repeats(groups, _repeats(index, inputs))
+    edges, dim = groups.edges, 0 if xyz is None else xyz.shape[2]
     if xyz_first:
         offset_weight, feature_weight = weight.tensor_split([dim], 1)
     else:
@@ -120,8 +143,8 @@ def max_over_groups(
             offsets = offsets - centres.flatten(0, 1).index_select(0, edges.target)
         x = edge_terms(edges, terms, offsets=offsets.to(weight.dtype), weight=offset_weight, bias=layers[0].bias())
     for before, layer in itertools.pairwise(layers):
-        x = edge_layer(x, edges, before.begin_norm(x), True, layer.weight(), layer.bias())
-    out = group_max(x, edges, layers[-1].begin_norm(x)) + edges.nan_if_out_of_range
+        x = group_layer(x, groups, before.begin_norm(x), layer.weight(), layer.bias())
+    out = group_layer(x, groups, layers[-1].begin_norm(x)) + edges.nan_if_out_of_range
     return out.view(*index.shape[:2], -1).transpose(1, 2).contiguous()
 
 

@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from .._core.changes import Change
+from .._core.on_import import when_imported
 from .._core.supply import Modules, supply
 from .._core.workers import in_spawned_processes
 from ._watch import is_library, watch_for_copies
@@ -33,11 +34,19 @@ def _program_asks() -> bool:
     return not is_library(frame.f_code.co_filename)
 
 
+def _safe_operators(_: object) -> list[Change]:
+    from .._core.safe_operators import safe_operators
+
+    return [safe_operators()]
+
+
 def table() -> list[Change]:
     """Return every change of the PointNet++ port, none of them applied yet."""
     return [
         *(supply(name, functools.partial(_build, module)) for name, module in _STAND_INS.items()),
         supply("pytorch3d", functools.partial(_build, "pytorch3d"), is_wanted=_program_asks),
+        # Every stand-in and every replaced copy imports this module. The rest of such a program needs the cures.
+        when_imported(f"{__package__}._fused", _safe_operators),
         watch_for_copies(),
         in_spawned_processes("pointnet"),
     ]

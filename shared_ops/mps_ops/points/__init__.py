@@ -6,7 +6,8 @@ from .dense import check_clouds, dense_fps, dense_neighbors, take_points
 from .edge_max import edge_max
 from .edge_terms import edge_terms
 from .fps import fps
-from .group_max import group_edges, group_max
+from .group_layers import group_layer, has_group_kernels
+from .groups import group_edges, without_repeats
 from .neighbor_max import neighbor_max
 from .neighbors import knn, nearest, radius
 from .padded_edges import PaddedEdges, edge_layer, pad_edges, padded_length
@@ -29,7 +30,8 @@ __all__ = [
     "fits_one_launch",
     "fps",
     "group_edges",
-    "group_max",
+    "group_layer",
+    "has_group_kernels",
     "knn",
     "launch_strips",
     "nearest",
@@ -41,4 +43,5 @@ __all__ = [
     "segment_keys",
     "segment_max",
     "take_points",
+    "without_repeats",
 ]

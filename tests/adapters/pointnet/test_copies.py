@@ -70,24 +70,27 @@ def test_a_start_that_is_drawn_on_the_device(program, mps):
     assert paths() == [{"farthest_point_sample"}, set()]
 
 
-def step(model, xyz):
+def step(model, xyz, with_xyz):
     torch.manual_seed(1)
-    out = model(xyz := xyz.mT.detach().requires_grad_())
+    out = model(xyz := xyz.mT.detach().requires_grad_(with_xyz))
     out.sin().sum().backward()
     gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-    return out, xyz.grad, gradients, torch.cat([buffer.flatten().to(out.dtype) for buffer in model.buffers()])
+    buffers = torch.cat([buffer.flatten().to(out.dtype) for buffer in model.buffers()])
+    return out, gradients, buffers, *([xyz.grad] if with_xyz else [])
 
 
+@pytest.mark.parametrize("with_xyz", [True, False])
 @pytest.mark.parametrize("training", [True, False])
-def test_a_fused_step_equals_the_programs_in_float64(program, device, training):
+def test_a_fused_step_equals_the_programs_in_float64(program, device, training, with_xyz):
     model, xyz = program().Encoder().train(training), clouds()
     for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
         torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias, 0.5)
-    # Copies of a point tie for a maximum, and any of them may get its gradient.
-    xyz[1] = clouds()[0]
-    expected = step(copy.deepcopy(model).double(), xyz.double())
+    if with_xyz:
+        # Copies of a point tie for a maximum, and any of them may get its gradient.
+        xyz[1] = clouds()[0]
+    expected = step(copy.deepcopy(model).double(), xyz.double(), with_xyz)
     with mps_ports.patch("pointnet"):
-        assert max(map(relative_error, step(model.to(device), xyz.to(device)), expected)) < 2e-5
+        assert max(map(relative_error, step(model.to(device), xyz.to(device), with_xyz), expected)) < 2e-5
     fast, fallbacks = paths()
     assert (len(fast), fallbacks) == (2 if device.type == "cpu" else 4, set())
 
@@ -147,8 +150,8 @@ def test_the_launches_and_waits_do_not_grow_with_the_samples(program, patched, s
     model(xyz, None)
     with mps_sim.count() as counts:
         model(xyz, None)[1].sum().backward()
-    assert counts["sync"].total() == 3
-    assert counts["launch"].total() < 130
+    assert counts["sync"].total() == 4
+    assert counts["launch"].total() < 190
 
 
 def test_a_copy_in_the_main_script_is_found_under_run(tmp_path):
