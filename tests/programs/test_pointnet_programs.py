@@ -153,7 +153,7 @@ def test_a_copy_of_pointnet2_ops_wrappers_runs_and_agrees_with_our_modules(mps, 
         centres, features = levels.to(mps)[0](xyz, xyz.mT.contiguous())
         outs = levels[1](centres, features)[1], levels[2](xyz, centres, xyz.mT, features)
         out = torch.cat([each.flatten() for each in outs])
-        return state, getattr(modules, "__file__", None), out, flat_gradient(out, levels)
+        return state, modules.__file__, out, flat_gradient(out, levels)
 
     points, library = shapes(2), checkout("pointMLP-pytorch") / "pointnet2_ops_lib"
     with mps_ports.patch("pointnet"):
@@ -165,7 +165,7 @@ def test_a_copy_of_pointnet2_ops_wrappers_runs_and_agrees_with_our_modules(mps, 
         finally:
             for name in [name for name in sys.modules if name.startswith("pointnet2_ops")]:
                 del sys.modules[name]
-    assert our_file is None
+    assert not Path(our_file).is_relative_to(library)
     assert Path(their_file).is_relative_to(library)
     assert max(map(relative_error, ours, theirs)) < 2e-5
 

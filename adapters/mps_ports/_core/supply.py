@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -13,8 +13,9 @@ from typing import Any
 from .changes import change
 from .on_import import add_finder, find_after
 
-# What each module of a package holds, by its name within the package. The package itself is "".
-Modules = Mapping[str, Mapping[str, Any]]
+# What each module of a package holds, by its name within the package. The package itself is "". A submodule may also
+# be a module of ours, so that a program which replaces one of its functions changes what the others call.
+Modules = Mapping[str, Mapping[str, Any] | ModuleType]
 
 _ORIGIN = "mps-ports"
 
@@ -32,6 +33,7 @@ class _StandIn(Loader):
     build: Callable[[], Modules]
     even_if_installed: bool
     is_wanted: Callable[[], bool] | None
+    supplied: dict[str, ModuleType] = field(default_factory=dict)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self.name or (self.is_wanted is not None and not self.is_wanted()):
@@ -48,18 +50,20 @@ class _StandIn(Loader):
         """Make all submodules at once. One that came later would hide a function of its name, such as ``scatter``."""
         if module.__name__ != self.name:
             return  # A submodule is being reloaded.
-        contents, modules = self.build(), {"": module}
-        for inner in sorted(contents.keys() - {""}):
-            full_name, (parent, _, last) = f"{self.name}.{inner}", inner.rpartition(".")
-            modules[inner] = sys.modules[full_name] = module_from_spec(self._spec(full_name))
-            setattr(modules[parent], last, modules[inner])
-        for inner, values in contents.items():
-            vars(modules[inner]).update(values)
+        contents = {f"{self.name}.{inner}".rstrip("."): values for inner, values in self.build().items()}
+        self.supplied[self.name] = module
+        for name in sorted(contents.keys() - {self.name}):
+            given, (parent, _, last) = contents[name], name.rpartition(".")
+            submodule = given if isinstance(given, ModuleType) else module_from_spec(self._spec(name))
+            self.supplied[name] = sys.modules[name] = vars(self.supplied[parent])[last] = submodule
+        for name, values in contents.items():
+            if not isinstance(values, ModuleType):
+                vars(self.supplied[name]).update(values)
 
     def forget(self) -> None:
         """Remove the stand-in's modules from those that Python has imported."""
-        for name, module in sys.modules.copy().items():
-            if f"{name}.".startswith(f"{self.name}.") and getattr(module, "__loader__", None) is self:
+        for name, module in self.supplied.items():
+            if sys.modules.get(name) is module:
                 del sys.modules[name]
 
 

@@ -61,8 +61,8 @@ class _Watcher:
             return
         copies = importlib.import_module(f"{__package__}._copies")
         with LOCK:
-            if self._undo is not None:
-                self._undo.enter_context(together(copies.changes(namespace)))
+            if self._undo is not None and (rows := list(copies.changes(namespace))):
+                self._undo.enter_context(together(rows))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Find a module as Python would, and give our loader to a file of the program that has one of the names."""

@@ -117,6 +117,18 @@ def test_an_edited_copy_keeps_its_own_results(program, mps, old, new, refused):
     assert refused in paths()[1]
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("mps", torch.float16)])
+def test_the_first_call_may_be_in_another_mode(program, mps, mode):
+    model, xyz = program().Encoder().eval().to(mps), clouds().mT.to(mps)
+    with mode(), mps_ports.patch("pointnet"):
+        found = seeded(model, xyz)
+    expected = seeded(model.cpu(), xyz.cpu())
+    assert found[1] == expected[1]
+    is_exact = mode is torch.inference_mode
+    assert relative_error(torch.tensor(found[0]), torch.tensor(expected[0])) < (2e-6 if is_exact else 2e-3)
+    assert bool(paths()[1]) != is_exact
+
+
 def test_a_hook_that_is_added_later_is_called(program, patched, mps):
     model, xyz, calls = program().Encoder().to(mps), clouds().mT.to(mps), []
     model(xyz)

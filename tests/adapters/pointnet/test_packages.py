@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mps_ports
-from helpers import relative_error, with_gradients
+from helpers import python_with_mps, relative_error, with_gradients
 from mps_ports._core.extras import exists
 
 pytestmark = [
@@ -104,6 +104,23 @@ def test_the_fused_levels_equal_torchs_layers_in_float64(device, bn, use_xyz):
     expected = step(copy.deepcopy(levels).double(), xyz.double(), features.double())
     assert max(map(relative_error, step(levels.to(device), xyz.to(device), features.to(device)), expected)) < 2e-5
     assert not any("fallback" in name for name in mps_ports.status())
+
+
+def test_a_function_that_the_program_replaces_serves_the_modules(monkeypatch):
+    from pointnet2_ops import pointnet2_modules, pointnet2_utils
+
+    monkeypatch.setattr(pointnet2_utils, "furthest_point_sample", lambda *_: torch.tensor([[4, 2]]))
+    xyz = torch.rand(1, 9, 3)
+    assert torch.equal(pointnet2_modules.PointnetSAModule([0, 4], 2, 0.5, 3)(xyz, None)[0], xyz[:, [4, 2]])
+
+
+def test_a_stand_in_may_be_the_first_import_under_run(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "from pointnet2_ops.pointnet2_utils import furthest_point_sample\nimport torch\n"
+        "print(furthest_point_sample(torch.eye(3, device='cuda')[None], 2).tolist())"
+    )
+    result = python_with_mps("-m", "mps_ports", "run", "--cuda", tmp_path / "main.py")
+    assert (result.stdout, result.stderr) == ("[[0, 2]]\n", "")
 
 
 def test_saved_modules_name_the_real_package():

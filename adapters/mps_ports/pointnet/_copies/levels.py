@@ -139,7 +139,14 @@ def _forward(read: Reader, stock: Method, module: nn.Module, xyz: Tensor, points
     # An edited copy may have switches of its own, and a program may replace the functions that it calls.
     settings = [item for item in vars(module).items() if isinstance(item[1], bool | int | float | str | None)]
     key = stock, dim, channels, *settings, *map(stock.__globals__.get, _HELPERS)
-    check_once(module, key, lambda: _check(module, read, stock, dim, channels))
+
+    def check() -> object:
+        _check(module, read, stock, dim, channels)
+        return key
+
+    # A module that fails at first is not tried again, since its key may change with every call.
+    if check_once(module, stock, check) != key:
+        check_once(module, key, check)
     return _run(level, stock.__globals__, xyz, points)
 
 

@@ -34,9 +34,14 @@ _NEAR_ORIGIN = 1e-3
 _MAX_THREADS = 512
 
 
+def report_use() -> None:
+    """Let ``status()`` list the stand-in."""
+    report_fast_path(PORT, "pointnet2_ops", "our stand-in for the package's compiled module")
+
+
 def modules() -> Modules:
     """Return the stand-in's one module."""
-    report_fast_path(PORT, "pointnet2_ops", "our stand-in for the package's compiled module")
+    report_use()
     return {"": exported(sys.modules[__name__])}
 
 
