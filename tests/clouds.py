@@ -59,6 +59,28 @@ def make(sizes, dim=3, grid=None, seed=0):
     return points, torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
 
 
+def _clustered(points):
+    """Return a few tight clusters, and one point that is very far away."""
+    points = points[torch.arange(len(points)) % 5] + 1e-4 * points
+    points[:1] = 1e9
+    return points
+
+
+# Ways to spread uniform points that are hard for a grid or a tree.
+SPREADS = {
+    "uniform": lambda points: points,
+    "clustered": _clustered,
+    "duplicated": lambda points: points[torch.arange(len(points)) % 7],
+    "identical": torch.ones_like,
+    "on a grid": lambda points: (points * 10).floor() / 10,
+    "on a line": lambda points: points[:, :1] * torch.linspace(1, -2, points.shape[1]),
+    "in order": lambda points: points[points[:, 0].argsort()],
+    "far from the origin": lambda points: points + 1e5,
+    "of every size": lambda points: (points - 0.5) * 10 ** (20 * points[:, :1] - 10),
+    "overflowing": lambda points: (points - 0.5) * 3e38 * 2,
+}
+
+
 def batches(dim):
     """Return a Hypothesis strategy for ``make``, with empty clouds and sizes around that of a SIMD group."""
     sizes = st.lists(st.sampled_from([0, 1, 2, 5, 31, 32, 33, 70]), min_size=1, max_size=4)

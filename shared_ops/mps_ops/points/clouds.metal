@@ -1,5 +1,5 @@
 // What sampling and search share: points, distances, and a check of the input.
-// The host joins bits.metal, this file and the op's own file, in that order.
+// The host joins bits.metal, this file and the op's own files, in that order.
 //
 // A batch of clouds is one row-major array of shape (count, dim), with a sorted cloud number for each point.
 // With THREE_D defined, dim is 3 at compile time, and a Point holds its coordinates in registers.
@@ -18,6 +18,9 @@ struct Point { device const float* at; };
 inline uint num_axes(long dim) { return uint(dim); }
 inline Point load_point(device const float* points, uint index, uint dim) { return {points + index * dim}; }
 #endif
+
+// The indices from `first` up to, but not including, `stop`.
+struct Range { uint first, stop; };
 
 // Returns the "key" of a distance: the bits of its square, as an int. Keys are in the same order as distances, and
 // leave -1 and INT_MAX free as marks that are below and above them all.

@@ -1,30 +1,24 @@
 """What sampling and search share: checked batches of clouds, and distances that equal the kernels' bit for bit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .._checks import same_device
-from ..runtime import Library, commit
+from ..runtime import Library
 
-Piece = TypeVar("Piece")
+# With more coordinates than this, a k-d tree rules out too few points to pay.
+MAX_TREE_DIM = 8
 
 
-def cloud_libraries(file: str) -> tuple[Library, Library]:
-    """Return the kernels of ``file`` twice: for any number of coordinates, and specialised for three."""
-    files = "bits.metal", "points/clouds.metal", f"points/{file}"
+def cloud_libraries(*names: str) -> tuple[Library, Library]:
+    """Return the kernels of some files twice: for any number of coordinates, and specialised for three."""
+    files = "bits.metal", "points/clouds.metal", *(f"points/{name}" for name in names)
     return Library.from_files(*files), Library.from_files(*files, THREE_D=1)
-
-
-def committing_between(pieces: Iterable[Piece], device: torch.device) -> Iterator[Piece]:
-    """Yield the pieces of long work, and commit between them so that macOS's watchdog judges each by itself."""
-    for position, piece in enumerate(pieces):
-        if position > 0:
-            commit(device)
-        yield piece
 
 
 def _unsorted_error(op: str, name: str) -> ValueError:
@@ -144,6 +138,14 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     for axis in range(1, a.shape[0]):
         total.add_((a[axis] - b[axis]).square_())
     return total
+
+
+def fits_scipy(clouds: Clouds) -> bool:
+    """Return whether SciPy is installed, and the points are on the CPU, of few coordinates and safe from overflow."""
+    points = clouds.points
+    if points.device.type != "cpu" or clouds.dim > MAX_TREE_DIM or importlib.util.find_spec("scipy") is None:
+        return False
+    return float(points.abs().max()) < (torch.finfo(points.dtype).max / (8 * clouds.dim)) ** 0.5
 
 
 def probe_clouds(sizes: Sequence[int], dim: int, device: torch.device) -> Clouds:

@@ -114,19 +114,106 @@ kernel void fps_order(device const float* points, device const int* cloud_of_poi
   keys[id] = int(key);
 }
 
+// One step of fps_large, as one lane sees it. That kernel describes the buffers.
+struct Step {
+  device const float* sorted;
+  device const long* order;
+  device int* keys;
+  device const float* boxes;
+  device int* candidates;
+  Point sample;
+  uint latest;  // the sample's index
+  uint dim, stride;
+  uint my_first, last_point;  // this lane's first point, and the cloud's last
+  uint first_slot, my_blocks;
+  uint lane, simds;
+};
+
+inline Candidate read_candidate(Step step, uint slot) {
+  return {step.candidates[slot], uint(step.candidates[step.stride + slot])};
+}
+
+inline void write_candidate(Step step, uint slot, Candidate candidate) {
+  step.candidates[slot] = candidate.key;
+  step.candidates[step.stride + slot] = int(candidate.index);
+}
+
+// Returns whether the sample can change a key in the box at `slot`, whose farthest point is `best`.
+// A box that only ties is skipped, or each step among duplicates would visit them all.
+inline bool may_change(Step step, uint slot, Candidate best) {
+  const int key = box_key(step.sample, step.boxes + slot, step.stride, step.dim);
+  return key < best.key || best.index == step.latest || best.key == kInfinity;
+}
+
+// Lowers the keys in one of the SIMD group's blocks, and gives every lane its farthest point.
+inline Candidate update_block(Step step, uint block) {
+  const uint my_first = step.my_first + block * step.simds * kBlock;
+  // All loads come before the first store, so that they can overlap.
+  Candidate updated[kBlock / 32];
+#pragma unroll
+  for (uint i = 0; i < kBlock / 32; ++i) {
+    const uint place = min(my_first + i * 32, step.last_point), index = uint(step.order[place]);
+    const int key = distance_key(load_point(step.sorted, place, step.dim), step.sample, step.dim);
+    const bool is_taken = my_first + i * 32 > step.last_point || index == step.latest;
+    updated[i] = {is_taken ? kTaken : min(step.keys[place], key), index};
+  }
+#pragma unroll
+  for (uint i = 0; i < kBlock / 32; ++i) {
+    if (my_first + i * 32 <= step.last_point) step.keys[my_first + i * 32] = updated[i].key;
+    updated[0] = farther(updated[0], updated[i]);
+  }
+  return simd_farthest(updated[0]);
+}
+
+// Updates a region, and gives each lane the farthest point of its own block there.
+inline Candidate update_region(Step step, uint region) {
+  const uint slot = step.first_slot + region * 32 + step.lane;
+  const bool has_block = region * 32 + step.lane < step.my_blocks;
+  Candidate best = {kTaken, 0};
+  if (has_block) best = read_candidate(step, slot);
+  const bool changes = has_block && may_change(step, slot, best);
+  // Each lane has tested one block, and all lanes together update each that may change.
+  for (uint pending = votes(changes); pending; pending &= pending - 1) {
+    const Candidate new_best = update_block(step, region * 32 + ctz(pending));
+    if (step.lane == ctz(pending)) best = new_best;
+  }
+  if (changes) write_candidate(step, slot, best);
+  return best;
+}
+
+// Updates the regions whose slots start at `first`, and gives each lane the farthest point of its own ones.
+inline Candidate update_regions(Step step, uint first, uint regions) {
+  Candidate best_of_all = {kTaken, 0};
+  for (uint base = 0; base < regions; base += 32) {
+    const uint slot = first + base + step.lane;
+    const bool has_region = base + step.lane < regions;
+    Candidate best = {kTaken, 0};
+    if (has_region) best = read_candidate(step, slot);
+    const bool changes = has_region && may_change(step, slot, best);
+    for (uint pending = votes(changes); pending; pending &= pending - 1) {
+      const Candidate new_best = simd_farthest(update_region(step, base + ctz(pending)));
+      if (step.lane == ctz(pending)) best = new_best;
+    }
+    if (changes) write_candidate(step, slot, best);
+    best_of_all = farther(best_of_all, best);
+  }
+  return best_of_all;
+}
+
 // Samples clouds of any size and dimension. One launch takes the steps from `begin` to `end`.
 //
 // The points are cut into blocks of kBlock that lie together. A step skips each block whose bounding box is so far
-// from the latest sample that none of its keys can change.
+// from the latest sample that none of its keys can change. In the same way it skips whole regions, each of which is 32
+// blocks of one SIMD group.
 //
-//   sorted      (count, dim)           the points in the order of fps_order's keys
-//   order       (count)                the index in `points` of each sorted point
-//   keys        (count)                the key of each sorted point
-//   boxes       (2 * dim, all_blocks)  each block's bounding box, as box_key reads it
-//   candidates  (2, all_blocks)        the key and the index of each block's farthest point
+//   sorted      (count, dim)               the points in an order that keeps near ones together
+//   order       (count)                    the index in `points` of each sorted point
+//   keys        (count)                    the key of each sorted point
+//   boxes       (2 * dim, 2 * all_blocks)  each block's bounding box, as box_key reads it, and then each region's
+//   candidates  (2, 2 * all_blocks)        the key and the index of the farthest point of each, likewise
 //
 // The last three are set up when `begin` is 0, and carry the state to the next launch. A key is only ever touched by
-// one thread, and so are a block's box and candidate, so device memory needs no barrier.
+// one thread, and so are a box and its candidate, so device memory needs no barrier.
 kernel void fps_large(device const float* points, device const float* sorted, device const long* order,
                       device const int* table, device const float* random, device int* keys, device float* boxes,
                       device int* candidates, device long* out, constant long& dimensions, constant long& all_blocks,
@@ -136,12 +223,15 @@ kernel void fps_large(device const float* points, device const float* sorted, de
   threadgroup int shared[32];
   const Cloud cloud = read_cloud(table, random, group);
   if (uint(begin) >= cloud.samples) return;
-  const uint dim = num_axes(dimensions), stride = uint(all_blocks), last_point = cloud.first_point + cloud.size - 1;
+  const uint dim = num_axes(dimensions), stride = 2 * uint(all_blocks);
+  const uint last_point = cloud.first_point + cloud.size - 1;
   // Blocks are dealt to the SIMD groups in turn, so that the few near a sample are shared out evenly. A group's blocks
   // have consecutive slots in `boxes` and `candidates`, and lane i looks after its blocks i, i + 32 and so on.
   const uint blocks = (cloud.size + kBlock - 1) / kBlock;
   const uint my_blocks = (blocks + simds - 1 - simd) / simds;
   const uint first_slot = cloud.first_block + simd * ((blocks + simds - 1) / simds);
+  // Regions are shared out among the lanes in the same way. A group with a single one never tests it.
+  const uint my_regions = (my_blocks + 31) / 32, first_region = uint(all_blocks) + first_slot;
 
   // The first launch finds each block's box, and puts every point infinitely far away.
   for (uint block = 0; begin == 0 && block < my_blocks; ++block) {
@@ -165,47 +255,27 @@ kernel void fps_large(device const float* points, device const float* sorted, de
     }
     for (uint i = my_first; i <= min(my_first + kBlock - 32, last_point); i += 32) keys[i] = kInfinity;
   }
+  for (uint region = 0; begin == 0 && region < my_regions; ++region) {
+    const uint slot = first_slot + region * 32 + lane;
+    const bool has_block = region * 32 + lane < my_blocks;
+    for (uint axis = 0; axis < dim; ++axis) {
+      const float low = simd_min(has_block ? boxes[2 * axis * stride + slot] : FLT_MAX);
+      const float high = simd_max(has_block ? boxes[(2 * axis + 1) * stride + slot] : -FLT_MAX);
+      if (lane == region % 32) {
+        boxes[2 * axis * stride + first_region + region] = low;
+        boxes[(2 * axis + 1) * stride + first_region + region] = high;
+        candidates[first_region + region] = kInfinity;
+        candidates[stride + first_region + region] = 0;
+      }
+    }
+  }
 
   uint latest = begin == 0 ? cloud.first_point + cloud.start : uint(out[cloud.first_sample + uint(begin) - 1]);
   if (begin == 0 && simd == 0 && lane == 0) out[cloud.first_sample] = long(latest);
   for (uint step = max(uint(begin), 1u); step < min(uint(end), cloud.samples); ++step) {
-    const Point sample = load_point(points, latest, dim);
-    Candidate best = {kTaken, 0};
-    for (uint base = 0; base < my_blocks; base += 32) {
-      // Each lane tests one block. A key in it can change only if the box is no farther than its farthest point.
-      const uint slot = first_slot + base + lane;
-      Candidate block_best = {kTaken, 0};
-      bool may_change = false;
-      if (base + lane < my_blocks) {
-        block_best = {candidates[slot], uint(candidates[stride + slot])};
-        may_change = box_key(sample, boxes + slot, stride, dim) <= block_best.key;
-      }
-      // All lanes together update each such block in turn. `pending` has a bit for the lane that owns it.
-      for (uint pending = votes(may_change); pending; pending &= pending - 1) {
-        const uint owner = ctz(pending);
-        const uint my_first = cloud.first_point + ((base + owner) * simds + simd) * kBlock + lane;
-        // All loads come before the first store, so that they can overlap.
-        Candidate updated[kBlock / 32];
-#pragma unroll
-        for (uint i = 0; i < kBlock / 32; ++i) {
-          const uint place = min(my_first + i * 32, last_point), index = uint(order[place]);
-          const int key = distance_key(load_point(sorted, place, dim), sample, dim);
-          updated[i] = {my_first + i * 32 > last_point || index == latest ? kTaken : min(keys[place], key), index};
-        }
-#pragma unroll
-        for (uint i = 0; i < kBlock / 32; ++i) {
-          if (my_first + i * 32 <= last_point) keys[my_first + i * 32] = updated[i].key;
-          updated[0] = farther(updated[0], updated[i]);
-        }
-        const Candidate new_best = simd_farthest(updated[0]);
-        if (lane == owner) block_best = new_best;
-      }
-      if (may_change) {
-        candidates[slot] = block_best.key;
-        candidates[stride + slot] = int(block_best.index);
-      }
-      best = farther(best, block_best);
-    }
+    const Step state = {sorted, order, keys, boxes, candidates, load_point(points, latest, dim), latest, dim, stride,
+                        cloud.first_point + simd * kBlock + lane, last_point, first_slot, my_blocks, lane, simds};
+    const Candidate best = my_regions > 1 ? update_regions(state, first_region, my_regions) : update_region(state, 0);
     latest = group_farthest(best, shared, step, lane, simd, simds);
     if (simd == 0 && lane == 0) out[cloud.first_sample + step] = long(latest);
   }

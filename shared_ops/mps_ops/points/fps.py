@@ -2,15 +2,16 @@
 
 Each step takes the point that is farthest from all samples so far. The steps depend on one another, so one threadgroup
 samples one cloud. A small cloud stays in its threads' registers, and a large one is cut into blocks, most of which a
-step can skip.
+step can skip. On the CPU, SciPy's k-d tree finds the points that a step can change in a large cloud.
 """
 
+import dataclasses
 import itertools
 import math
 import operator
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,8 +19,10 @@ from torch import Tensor
 
 from .._checks import same_device
 from .._registration import registered, unknown_length
-from ..runtime import KernelGate, commit
-from .clouds import ArgumentNames, Clouds, cloud_libraries, committing_between, probe_clouds, squared_distances
+from ..runtime import KernelGate, commit, with_commits
+from .clouds import MAX_TREE_DIM, ArgumentNames, Clouds, cloud_libraries, fits_scipy, probe_clouds, squared_distances
+from .neighbors import TREE_GATE
+from .tree import sort_into_cells
 
 Amount = TypeVar("Amount", int, float)
 
@@ -30,10 +33,19 @@ _MAX_SIMD_GROUPS = 8
 _REGISTER_CAPACITY = {"fps_small": 1024, "fps_medium": 4096}
 # The points in one block of fps_large. It must equal kBlock in fps.metal.
 _BLOCK_SIZE = 128
+# The points in the blocks of one region of fps_large, for all SIMD groups together.
+_REGION_SIZE = _MAX_SIMD_GROUPS * _SIMD_WIDTH * _BLOCK_SIZE
+# From this many samples of a cloud on, a k-d tree's order repays its sorts. One sort by Morton code is cheaper, but its
+# grid is too coarse for tight clusters, in which each step then visits every point.
+_MIN_SAMPLES_FOR_TREE = 4096
+# On the CPU, SciPy's tree is faster for a cloud with this many points and samples.
+_MIN_POINTS_FOR_SCIPY, _MIN_SAMPLES_FOR_SCIPY = 8192, 128
 # The most cloud starts that the inspection lists. With its three flags, the report has 512 entries.
 _MAX_STARTS = 509
 # The coordinates that one threadgroup may visit in one launch, which keeps the launch short for macOS's watchdog.
 _WORK_PER_LAUNCH = 2 * 10**8
+# The most steps in one launch, once each visits only a few blocks.
+_LATE_STEPS_PER_LAUNCH = 4096
 # The threadgroups that an M1 runs side by side.
 _CONCURRENT_GROUPS = 8
 _LARGE_CLOUDS_PER_LAUNCH = 8 * _CONCURRENT_GROUPS
@@ -129,9 +141,24 @@ def _sample_plain(points: Tensor, plans: list[_CloudPlan], random: Tensor, out: 
     by_size = defaultdict(list)
     for plan in plans:
         by_size[plan.size.bit_length()].append(plan)
-    for similar in committing_between(by_size.values(), points.device):
+    for similar in with_commits(by_size.values(), points.device):
         for plan, chosen in zip(similar, _sample_padded(points, similar, random), strict=True):
             out[plan.first_sample : plan.first_sample + plan.samples] = chosen[: plan.samples]
+
+
+def _sample_without_kernels(clouds: Clouds, plans: list[_CloudPlan], random: Tensor, out: Tensor) -> None:
+    """Fill ``out``: with SciPy for each large cloud that it can serve, and in plain torch for the others."""
+    large = {plan for plan in plans if plan.size >= _MIN_POINTS_FOR_SCIPY and plan.samples >= _MIN_SAMPLES_FOR_SCIPY}
+    if large and fits_scipy(clouds):
+        from .. import scipy_trees  # The base install has no SciPy.
+
+        for plan in large:
+            points = clouds.points[plan.first_point : plan.first_point + plan.size].numpy()
+            start = min(int(random[plan.position] * plan.size), plan.size - 1)
+            chosen = torch.from_numpy(scipy_trees.farthest_points(points, start, plan.samples))
+            out[plan.first_sample : plan.first_sample + plan.samples] = chosen + plan.first_point
+        plans = [plan for plan in plans if plan not in large]
+    _sample_plain(clouds.points, plans, random, out)
 
 
 def _table(plans: list[_CloudPlan], device: torch.device) -> Tensor:
@@ -144,7 +171,7 @@ def _sample_in_registers(name: str, points: Tensor, plans: list[_CloudPlan], ran
     size, samples = max(plan.size for plan in plans), max(plan.samples for plan in plans)
     group = _ceil_div(size * _MAX_SIMD_GROUPS, _REGISTER_CAPACITY[name]) * _SIMD_WIDTH
     clouds_per_launch = max(1, _WORK_PER_LAUNCH // (3 * size * samples)) * _CONCURRENT_GROUPS
-    for start in committing_between(range(0, len(plans), clouds_per_launch), points.device):
+    for start in with_commits(range(0, len(plans), clouds_per_launch), points.device):
         piece = plans[start : start + clouds_per_launch]
         table = _table(piece, points.device)
         _THREE_D_LIBRARY.launch(name, points, table, random, out, threads=len(piece) * group, group=group)
@@ -165,26 +192,51 @@ def _morton_keys(points: Tensor, all_plans: list[_CloudPlan]) -> Tensor:
     return keys
 
 
+def _repays_tree(clouds: Clouds, plans: list[_CloudPlan]) -> bool:
+    """Return whether the points should be put in a k-d tree's order."""
+    is_long = any(plan.size > _REGION_SIZE and plan.samples >= _MIN_SAMPLES_FOR_TREE for plan in plans)
+    return is_long and clouds.dim <= MAX_TREE_DIM and TREE_GATE.is_open(clouds.points.device)
+
+
+def _launch_ranges(plans: list[_CloudPlan], dim: int, in_tree_order: bool) -> Iterator[tuple[int, int]]:
+    """Yield the first step of each launch of fps_large, and the step after its last.
+
+    An early step may visit every point. In 3-D the samples then pack the cloud, so that in a tree's order step s
+    visits about 1 / s of it. There a launch can grow with the steps before it.
+    """
+    turns = _ceil_div(len(plans), _CONCURRENT_GROUPS)
+    early_steps = max(1, _WORK_PER_LAUNCH // (max(plan.size for plan in plans) * dim * turns))
+    begin, samples = 0, max(plan.samples for plan in plans)
+    while begin < samples:
+        steps = early_steps
+        if dim == 3 and in_tree_order:
+            steps = max(steps, min(begin * early_steps // 64, _LATE_STEPS_PER_LAUNCH // turns))
+        yield begin, begin + steps
+        begin += steps
+
+
 def _sample_in_blocks(
-    points: Tensor, all_plans: list[_CloudPlan], plans: list[_CloudPlan], random: Tensor, out: Tensor
+    clouds: Clouds, all_plans: list[_CloudPlan], plans: list[_CloudPlan], random: Tensor, out: Tensor
 ) -> None:
     """Sample the clouds in ``plans`` with fps_large, whose buffers carry its state from one launch to the next."""
-    dim, device = points.shape[1], points.device
+    points, dim, device = clouds.points, clouds.dim, clouds.points.device
     library = _THREE_D_LIBRARY if dim == 3 else _ANY_DIM_LIBRARY
-    keys = _morton_keys(points, all_plans)
-    order = keys.argsort()
-    inputs = points, points.index_select(0, order), order
+    if in_tree_order := _repays_tree(clouds, plans):
+        sorted_points, keys = sort_into_cells(clouds, _BLOCK_SIZE)
+        order = keys.long()
+    else:
+        keys = _morton_keys(points, all_plans)
+        order = keys.argsort()
+        sorted_points = points.index_select(0, order)
 
     blocks = all_plans[-1].first_block + _block_slots(all_plans[-1].size)
-    boxes, candidates = points.new_empty(2 * dim, blocks), keys.new_empty(2, blocks)
-    state = keys, boxes, candidates  # the kernel reuses the buffer of keys for its distances
-    for start in committing_between(range(0, len(plans), _LARGE_CLOUDS_PER_LAUNCH), device):
+    # The kernel reuses the buffer of keys for its distances.
+    state = keys, points.new_empty(2 * dim, 2 * blocks), keys.new_empty(2, 2 * blocks)
+    for start in with_commits(range(0, len(plans), _LARGE_CLOUDS_PER_LAUNCH), device):
         piece = plans[start : start + _LARGE_CLOUDS_PER_LAUNCH]
         table = _table(piece, device)
-        work_per_step = max(plan.size for plan in piece) * dim * _ceil_div(len(piece), _CONCURRENT_GROUPS)
-        steps = max(1, _WORK_PER_LAUNCH // work_per_step)
-        for begin in committing_between(range(0, max(plan.samples for plan in piece), steps), device):
-            arguments = (*inputs, table, random, *state, out, dim, blocks, begin, begin + steps)
+        for begin, end in with_commits(_launch_ranges(piece, dim, in_tree_order), device):
+            arguments = points, sorted_points, order, table, random, *state, out, dim, blocks, begin, end
             library.launch("fps_large", *arguments, threads=len(piece) * _MAX_SIMD_GROUPS * _SIMD_WIDTH)
 
 
@@ -196,19 +248,20 @@ def _kernel_for(size: int, dim: int) -> str:
     return "fps_large"
 
 
-def _sample_with_kernels(points: Tensor, plans: list[_CloudPlan], random: Tensor, out: Tensor) -> None:
+def _sample_with_kernels(clouds: Clouds, plans: list[_CloudPlan], random: Tensor, out: Tensor) -> None:
     """Fill ``out``, giving each cloud to the kernel that suits its size."""
+    points = clouds.points
     if points.shape[1] < 3:
         points = torch.cat([points, points.new_zeros(points.shape[0], 3 - points.shape[1])], 1)
     dim = points.shape[1]
     by_kernel = defaultdict(list)
     for plan in plans:
         by_kernel[_kernel_for(plan.size, dim)].append(plan)
-    for name, its_plans in committing_between(by_kernel.items(), points.device):
+    for name, its_plans in with_commits(by_kernel.items(), points.device):
         if name in _REGISTER_CAPACITY:
             _sample_in_registers(name, points, its_plans, random, out)
         else:
-            _sample_in_blocks(points, plans, its_plans, random, out)
+            _sample_in_blocks(dataclasses.replace(clouds, points=points), plans, its_plans, random, out)
 
 
 def _sample(
@@ -220,8 +273,8 @@ def _sample(
     draw = torch.rand if random_start else torch.zeros
     random = draw(len(plans), dtype=torch.float32, device=points.device)
     out = points.new_empty(plans[-1].first_sample + plans[-1].samples, dtype=torch.int64)
-    sample = _sample_with_kernels if kernel else _sample_plain
-    sample(points, plans, random, out)
+    sample = _sample_with_kernels if kernel else _sample_without_kernels
+    sample(clouds, plans, random, out)
     return out
 
 

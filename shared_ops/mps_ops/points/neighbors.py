@@ -1,7 +1,10 @@
-"""Radius and nearest-neighbour search over batches of clouds of different sizes."""
+"""Radius and nearest-neighbour search over batches of clouds of different sizes.
+
+Small clouds are scanned, and large ones are searched in a k-d tree: our own on a GPU, and SciPy's on the CPU. Every way
+gives the same indices.
+"""
 
 import dataclasses
-import itertools
 import math
 import operator
 
@@ -11,128 +14,100 @@ from torch import Tensor
 from .._checks import same_device
 from .._registration import registered, unknown_length
 from ..runtime import KernelGate
-from . import plain_neighbors
-from .clouds import ArgumentNames, Clouds, cloud_libraries, committing_between, probe_clouds
+from . import plain_neighbors, scipy_search, tree
+from .clouds import MAX_TREE_DIM, ArgumentNames, Clouds, probe_clouds
 from .limits import require_room_for_edges
 from .plain_neighbors import Search
+from .scan_search import MIN_POINTS_FOR_BOXES, ScanSearch
+from .tree_search import TreeSearch
 
-_ANY_DIM_LIBRARY, _THREE_D_LIBRARY = cloud_libraries("neighbors.metal")
-# The lanes that serve one query. It is also the points in a block, and the neighbours that one pass of knn finds.
-_SIMD_WIDTH = 32
-# From this many points on, each block gets a bounding box by which a search can skip it.
-_MIN_POINTS_FOR_BOXES = 4096
-# The coordinates that one launch may visit if no block is skipped, which keeps it short for macOS's watchdog.
-_WORK_PER_LAUNCH = 4 * 10**9
-# What a query costs, in those units, even if it visits no point.
-_MIN_WORK_PER_QUERY = 256
-# One threadgroup's worth.
-_MIN_QUERIES_PER_LAUNCH = 8
+# On a GPU, a tree is slower than a scan for up to this many points in a cloud, queries, or pairs of the two.
+_SCANNED_POINTS, _SCANNED_QUERIES, _SCANNED_PAIRS = 4096, 512, 2**27
 
 
-class _KernelSearch:
-    """One search by the kernels: a pass that counts each query's neighbours, and then passes that write the edges."""
-
-    def __init__(self, points: Clouds, queries: Clouds, search: Search) -> None:
-        self._points, self._queries, self._search = points, queries, search
-        self._library = _THREE_D_LIBRARY if points.dim == 3 else _ANY_DIM_LIBRARY
-        self._work_per_query = max(points.count * points.dim, _MIN_WORK_PER_QUERY)
-        boxes, blocks = self._block_boxes()
-        self._batch, has_batch = points.batch_for_kernel()
-        # Two fault flags for the points and two for the queries follow the counts, so one host wait brings them all.
-        self._counts = self._batch.new_zeros(queries.count + 4, dtype=torch.int32)
-        searched = points.points if points.dim == 3 else self._interleaved()
-        self._buffers = searched, self._batch, boxes, queries.points, queries.batch_for_kernel()[0], self._counts
-        options = int(search.skip_self), search.max_neighbors, int(search.flip)
-        self._scalars = points.count, points.dim, has_batch, blocks, *options
-
-    def _interleaved(self) -> Tensor:
-        """Return the points axis by axis within each block, of shape (blocks, dim, 32)."""
-        points, count, dim = self._points.points, self._points.count, self._points.dim
-        out = points.new_empty(math.ceil(count / _SIMD_WIDTH), dim, _SIMD_WIDTH)
-        self._library.launch("interleave_blocks", points, out, count, dim, threads=out.numel())
-        return out
-
-    def _block_boxes(self) -> tuple[Tensor, int]:
-        """Return the blocks' bounding boxes and their number, or a placeholder and 0 if there are few points."""
-        points, count, dim = self._points.points, self._points.count, self._points.dim
-        if count < _MIN_POINTS_FOR_BOXES:
-            return points, 0
-        blocks = math.ceil(count / _SIMD_WIDTH)
-        boxes = points.new_empty(2 * dim, blocks)
-        self._library.launch("block_boxes", points, boxes, count, dim, blocks, threads=blocks)
-        return boxes, blocks
-
-    def _launch(self, name: str, last_argument: float, ends: Tensor, out: Tensor, edges: int, work: int) -> None:
-        """Run a kernel over all queries, in as many launches as ``work`` for each query calls for."""
-        queries_per_launch = max(_MIN_QUERIES_PER_LAUNCH, _WORK_PER_LAUNCH // work)
-        for begin in committing_between(range(0, self._queries.count, queries_per_launch), out.device):
-            end = min(begin + queries_per_launch, self._queries.count)
-            arguments = *self._buffers, ends, out, *self._scalars, edges, begin, end, last_argument
-            self._library.launch(name, *arguments, threads=_SIMD_WIDTH * (end - begin))
-
-    def _count(self) -> tuple[Tensor, int]:
-        """Check the values, and return where each query's edges end and their total. The host waits here."""
-        points, queries, squared_radius = self._points, self._queries, self._search.squared_radius
-        points.launch_inspection(self._library, self._counts, queries.count)
-        if queries is not points:
-            queries.launch_inspection(self._library, self._counts, queries.count + 2)
-        unused = self._batch  # with no edges to write, a kernel touches neither `ends` nor `out`
-        if squared_radius is None:
-            self._launch("knn_search", 0, unused, unused, 0, _MIN_WORK_PER_QUERY)
-        else:
-            self._launch("radius_search", squared_radius, unused, unused, 0, self._work_per_query)
-        ends = self._counts.cumsum(0)
-        # The sum runs on through the four flags, so they are the differences of its last five entries.
-        tail = ends[-5:].tolist()
-        flags = [after - before for before, after in itertools.pairwise(tail)]
-        points.raise_if_faulty(*flags[:2])
-        queries.raise_if_faulty(*flags[2:])
-        return ends, tail[0]
-
-    def run(self) -> Tensor:
-        """Return the edges, of shape (2, edges)."""
-        ends, edges = self._count()
-        require_room_for_edges(self._points.op, edges, ends.device)
-        out = ends.new_empty(2, edges)
-        if edges == 0:
-            return out
-        if self._search.squared_radius is None:
-            for known in committing_between(range(0, self._search.max_neighbors, _SIMD_WIDTH), out.device):
-                self._launch("knn_search", known, ends, out, edges, self._work_per_query)
-        else:
-            self._launch("radius_search", self._search.squared_radius, ends, out, edges, self._work_per_query)
-        return out
+def _reach(points: Clouds, queries: Clouds) -> int:
+    """Return the most points that a query should scan on a GPU. If one needs more, a tree is faster."""
+    if points.dim > MAX_TREE_DIM or queries.count <= _SCANNED_QUERIES or points.count > tree.MAX_POINTS:
+        return points.count
+    return min(points.count, max(_SCANNED_POINTS, _SCANNED_PAIRS // queries.count))
 
 
-def _find_edges(points: Clouds, queries: Clouds, search: Search, kernel: bool) -> Tensor:
-    if kernel:
-        return _KernelSearch(points, queries, search).run()
-    return plain_neighbors.find_edges(points, queries, search)
+def _written(searcher: ScanSearch | TreeSearch, op: str, ends: Tensor, edges: int) -> Tensor:
+    """Return the edges that were counted, of shape (2, edges)."""
+    require_room_for_edges(op, edges, ends.device)
+    out = ends.new_empty(2, edges)
+    if edges:
+        searcher.write(ends, out)
+    return out
+
+
+def _with_kernels(points: Clouds, queries: Clouds, search: Search, reach: int) -> Tensor:
+    """Return the edges. The scan's first pass tells whether a cloud is large, so small ones cost no further wait."""
+    scan = ScanSearch(points, queries, search, reach)
+    ends, edges, out_of_reach = scan.count()
+    if not (out_of_reach and search.max_neighbors):
+        return _written(scan, points.op, ends, edges)
+    if not TREE_GATE.is_open(ends.device):
+        return _with_kernels(points, queries, search, points.count)
+    if search.squared_radius is None:
+        require_room_for_edges(points.op, edges, ends.device)
+    in_tree = TreeSearch(points, queries, search)
+    if search.squared_radius is not None:
+        ends, edges = in_tree.count()
+        # A tree is walked once for each 32 neighbours, and one scan finds them all.
+        if 2 * (edges / queries.count) ** 2 > points.count:
+            return _written(ScanSearch(points, queries, search, points.count), points.op, ends, edges)
+    return _written(in_tree, points.op, ends, edges)
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
     """Run both searches in both libraries, with boxes and without, and with more neighbours than one pass finds."""
+
+    def find(points: Clouds, queries: Clouds, search: Search) -> Tensor:
+        if kernel:
+            return _with_kernels(points, queries, search, points.count)
+        return plain_neighbors.find_edges(points, queries, search)
+
     results = []
-    for sizes, dim in (([3, 0, _MIN_POINTS_FOR_BOXES], 3), ([40, 5, 70], 4)):
+    for sizes, dim in (([3, 0, MIN_POINTS_FOR_BOXES], 3), ([40, 5, 70], 4)):
         points, queries = probe_clouds(sizes, dim, device), probe_clouds([2, 2, 5], dim, device)
         results += [
-            _find_edges(points, queries, Search(35), kernel),
-            _find_edges(points, queries, Search(20, squared_radius=0.17), kernel),
-            _find_edges(queries, queries, Search(3, skip_self=True, flip=True), kernel),
+            find(points, queries, Search(35)),
+            find(points, queries, Search(20, squared_radius=0.17)),
+            find(queries, queries, Search(3, skip_self=True, flip=True)),
         ]
     return results
 
 
+def _probe_tree(device: torch.device, kernel: bool) -> list[Tensor]:
+    """Run both searches in a tree of each library, with more neighbours than one walk finds."""
+    results = []
+    for sizes, dim in (([30, 0, 1100], 3), ([40, 5, 70], 4)):
+        points, queries = probe_clouds(sizes, dim, device), probe_clouds([2, 2, 5], dim, device)
+        for search in (Search(35), Search(35, squared_radius=0.17, flip=True)):
+            if kernel:
+                in_tree = TreeSearch(points, queries, search)
+                counter = in_tree if search.squared_radius else ScanSearch(points, queries, search, points.count)
+                results.append(_written(in_tree, points.op, *counter.count()[:2]))
+            else:
+                results.append(plain_neighbors.find_edges(points, queries, search))
+    return results
+
+
 GATE = KernelGate("radius, knn and nearest", _probe)
+TREE_GATE = KernelGate("search in large clouds", _probe_tree)
 
 
 def _search(points: Clouds, queries: Clouds, search: Search) -> Tensor:
-    """Return the edges, found by the kernels where those can serve."""
+    """Return the edges, found in the fastest way that can serve."""
     if search.max_neighbors > points.count:
         search = search._replace(max_neighbors=points.count)
-    is_empty = points.count == 0 or queries.count == 0
-    kernel = not is_empty and points.points.dtype == torch.float32 and GATE.is_open(points.points.device)
-    return _find_edges(points, queries, search, kernel)
+    if points.count and queries.count:
+        if points.points.dtype == torch.float32 and GATE.is_open(points.points.device):
+            return _with_kernels(points, queries, search, _reach(points, queries))
+        if search.max_neighbors and scipy_search.is_faster(points, queries):
+            return scipy_search.find_edges(points, queries, search)
+    return plain_neighbors.find_edges(points, queries, search)
 
 
 def _in_cloud_zero(clouds: Clouds) -> Clouds:

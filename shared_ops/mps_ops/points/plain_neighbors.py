@@ -42,14 +42,22 @@ class _Tile(NamedTuple):
     several_clouds: bool = False
 
 
+def matching_clouds(points: Clouds, queries: Clouds) -> list[tuple[range, range]]:
+    """Check the values, and return the indices of the queries and of the points in each cloud that has both."""
+    columns = points.index_ranges()
+    rows = columns if queries is points else queries.index_ranges()
+    return [(rows[cloud], columns[cloud]) for cloud in rows if cloud in columns]
+
+
+def most_edges(clouds: list[tuple[range, range]], search: Search) -> int:
+    """Return the edges of a search for the nearest points in ``matching_clouds``. A radius has at most that many."""
+    return sum(len(rows) * min(search.max_neighbors, len(columns) - search.skip_self) for rows, columns in clouds)
+
+
 def _tiles(points: Clouds, queries: Clouds) -> Iterator[_Tile]:
     """Yield tiles that pair each query with its whole cloud. A large cloud has many, and small clouds share one."""
-    columns_by_cloud = points.index_ranges()
     pending = None  # the latest tile, held back in case the next cloud fits into it too
-    for cloud, rows in queries.index_ranges().items():
-        if cloud not in columns_by_cloud:
-            continue
-        columns = columns_by_cloud[cloud]
+    for rows, columns in matching_clouds(points, queries):
         if pending is not None:
             grown = _Tile(range(pending.rows.start, rows.stop), range(pending.columns.start, columns.stop), True)
             if len(grown.rows) * len(grown.columns) <= _SHARED_TILE_SIZE:
@@ -115,12 +123,7 @@ def _distances(points: Clouds, queries: Clouds, search: Search) -> Iterator[tupl
 
 def _require_room(points: Clouds, queries: Clouds, search: Search) -> None:
     """Refuse a search with too many edges, without keeping any. The clouds' sizes tell for all but a radius."""
-    device, sizes = points.points.device, {cloud: len(indices) for cloud, indices in points.index_ranges().items()}
-    at_most = sum(
-        len(rows) * min(search.max_neighbors, sizes[cloud] - search.skip_self)
-        for cloud, rows in queries.index_ranges().items()
-        if cloud in sizes
-    )
+    device, at_most = points.points.device, most_edges(matching_clouds(points, queries), search)
     if search.squared_radius is None:
         limits.require_room_for_edges(points.op, at_most, device)
     elif at_most > limits.max_edges(device):

@@ -93,7 +93,7 @@ def test_long_work_has_a_commit_between_launches_and_one_host_wait(simulate, mon
     device = torch.device("mps", 0)
     x, batch = clouds.make([45, 5])
     expected = search(device, x, x, batch, batch, 40, r)
-    monkeypatch.setattr(mps_ops.points.neighbors, "_WORK_PER_LAUNCH", 1)
+    monkeypatch.setattr(mps_ops.points.scan_search, "_WORK_PER_LAUNCH", 1)
     with mps_sim.command_buffers() as buffers, mps_sim.count() as counts:
         assert search(device, x, x, batch, batch, 40, r) == expected
     assert counts["kernel"][kernel] == 7 * passes  # 50 queries, 8 at a time

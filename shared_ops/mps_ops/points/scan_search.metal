@@ -1,4 +1,4 @@
-// Neighbour search, with one SIMD group of 32 lanes for each query. It follows clouds.metal.
+// Neighbour search by a scan of the cloud, with one SIMD group of 32 lanes for each query. It follows search.metal.
 //
 // The group visits points in blocks of 32 consecutive ones, one for each lane. In a large input each block has a
 // bounding box, and a block that is too far away is skipped. That pays whenever points that are stored together lie
@@ -12,10 +12,12 @@
 //   points, batch         (count, dim), (count)  the points, and their clouds if `has_batch`
 //   boxes                 (2 * dim, blocks)      from block_boxes; `blocks` is 0 if there are none
 //   queries, query_batch  (m, dim), (m)          the queries, of which a launch serves those from `begin` to `end`
-//   counts                (m)                    written by the first run
+//   counts                (m + 1)                written by the first run; it starts as zeros
 //   ends                  (m)                    the cumulative sum of the counts, read by the second run
 //   out                   (2, edges)             a row of queries and a row of points, or the reverse with `flip`
 //   skip_self                                    1 if the queries are the points, and none may find itself
+//   reach                                        the most points that a query may scan. If one needs more, the first
+//                                                run sets the last of `counts`, at `m`, and the host builds a tree
 
 // One query, as one lane sees it.
 struct Search {
@@ -28,27 +30,12 @@ struct Search {
   uint skipped;  // the point that must not be found, or UINT_MAX
 };
 
-// Returns the first index whose cloud is not below `cloud`. Each lane tests one place, so each round makes the range
-// 32 times narrower.
-inline uint lower_bound(device const long* batch, uint count, long cloud, uint lane) {
-  uint low = 0, high = count;
-  while (low < high) {
-    const uint step = (high - low + 31) / 32, place = low + lane * step;
-    const uint lanes_below = popcount(votes(place < high && batch[place] < cloud));
-    high = min(high, low + lanes_below * step);
-    low = lanes_below ? low + (lanes_below - 1) * step + 1 : low;
-  }
-  return high;
-}
-
 inline Search begin_search(device const float* points, device const long* batch, device const float* boxes,
                            device const float* queries, device const long* query_batch, long count, long dim,
                            long has_batch, long blocks, long skip_self, uint id, uint lane) {
-  const uint first = has_batch ? lower_bound(batch, uint(count), query_batch[id], lane) : 0;
-  // The max keeps the range valid for an unsorted batch, which the host refuses only after the first run.
-  const uint stop = has_batch ? max(first, lower_bound(batch, uint(count), query_batch[id] + 1, lane)) : uint(count);
-  return {points, boxes, load_point(queries, id, num_axes(dim)), num_axes(dim), first, stop, uint(blocks), lane,
-          skip_self ? id : UINT_MAX};
+  const Range cloud = cloud_of_query(batch, query_batch, count, has_batch, id, lane);
+  return {points, boxes, load_point(queries, id, num_axes(dim)), num_axes(dim), cloud.first, cloud.stop, uint(blocks),
+          lane, skip_self ? id : UINT_MAX};
 }
 
 // Returns the key of the distance from a point to the query.
@@ -74,10 +61,6 @@ inline int block_key(Search search, uint base) {
   if (block * 32 >= search.stop) return INT_MAX;
   return search.blocks ? box_key(search.query, search.boxes + block, search.blocks, search.dim) : 0;
 }
-
-// These return where in `out` the row of queries and the row of points start.
-inline uint query_row(long flip, long edges) { return flip ? uint(edges) : 0; }
-inline uint point_row(long flip, long edges) { return flip ? 0 : uint(edges); }
 
 // Copies one coordinate in each thread into `out`, of shape (blocks, dim, 32). There the lanes of a search read 32
 // consecutive floats for each axis, where in `points` each lane would read a cache line of its own.
@@ -105,15 +88,19 @@ kernel void block_boxes(device const float* points, device float* boxes, constan
 // Finds each query's first `max_neighbors` points that are strictly nearer than the radius.
 kernel void radius_search(
     device const float* points, device const long* batch, device const float* boxes, device const float* queries,
-    device const long* query_batch, device int* counts, device const long* ends, device long* out,
+    device const long* query_batch, device atomic_int* counts, device const long* ends, device long* out,
     constant long& count, constant long& dim, constant long& has_batch, constant long& blocks,
     constant long& skip_self, constant long& max_neighbors, constant long& flip, constant long& edges,
-    constant long& begin, constant long& end, constant float& squared_radius,
+    constant long& m, constant long& reach, constant long& begin, constant long& end, constant float& squared_radius,
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
-  const Search search =
+  Search search =
       begin_search(points, batch, boxes, queries, query_batch, count, dim, has_batch, blocks, skip_self, id, lane);
+  // Even in a large cloud, a crowded radius may fill its cap within reach. Once one query has not, the others give up.
+  const bool is_cut = search.stop - search.first > uint(reach);
+  if (is_cut && !edges && votes(atomic_load_explicit(counts + m, memory_order_relaxed) != 0)) return;
+  if (is_cut) search.stop = search.first + uint(reach);
   const uint first_edge = edges && id ? uint(ends[id - 1]) : 0;
   const uint wanted = edges ? uint(ends[id]) - first_edge : uint(max_neighbors);
   const int limit = as_type<int>(squared_radius);
@@ -134,61 +121,39 @@ kernel void radius_search(
       found += popcount(hits);
     }
   }
-  if (!edges && lane == 0) counts[id] = int(min(found, wanted));
+  if (edges || lane != 0) return;
+  atomic_store_explicit(counts + id, int(min(found, wanted)), memory_order_relaxed);
+  if (is_cut && found < wanted) atomic_store_explicit(counts + m, 1, memory_order_relaxed);
 }
 
-struct Neighbor { int key; uint index; };
-
-// Neighbours are ordered by distance, and then by index.
-inline bool before(Neighbor a, Neighbor b) { return a.key < b.key || (a.key == b.key && a.index < b.index); }
-
-inline Neighbor from_lane(Neighbor neighbor, uint lane) {
-  return {simd_shuffle(neighbor.key, ushort(lane)), simd_shuffle(neighbor.index, ushort(lane))};
-}
-
-// A sorted list of the nearest points so far, spread over the SIMD group: lane i holds place i.
-struct Ranking {
-  Neighbor mine;
-  Neighbor worst;       // the entry at `last_place`, which a point must beat to enter the list
-  Neighbor last_known;  // the last neighbour that an earlier launch wrote; only points after it may enter
-  uint last_place;
-};
-
-// Inserts into the list, one at a time, each point of `block` that belongs there.
+// Inserts into the list each point of `block` that belongs there.
 inline void rank_block(Search search, uint block, thread Ranking& ranking) {
-  const Neighbor candidate = {candidate_key(search, block), block * 32 + search.lane};
-  uint pending = votes(before(candidate, ranking.worst) && before(ranking.last_known, candidate));
-  while (pending) {
-    const uint source = ctz(pending);
-    const Neighbor entering = {simd_shuffle(candidate.key, ushort(source)), block * 32 + source};
-    // Each entry that comes after the new one moves to the next lane, and the new one fills the gap.
-    const Neighbor previous = {simd_shuffle_up(ranking.mine.key, 1), simd_shuffle_up(ranking.mine.index, 1)};
-    if (before(entering, ranking.mine)) ranking.mine = search.lane && before(entering, previous) ? previous : entering;
-    ranking.worst = from_lane(ranking.mine, ranking.last_place);
-    pending &= (pending - 1) & votes(before(candidate, ranking.worst));
-  }
+  rank_candidates({candidate_key(search, block), block * 32 + search.lane}, search.lane, ranking);
 }
 
 // Finds up to 32 more of each query's nearest points, after the `known` that earlier launches wrote.
 kernel void knn_search(
     device const float* points, device const long* batch, device const float* boxes, device const float* queries,
-    device const long* query_batch, device int* counts, device const long* ends, device long* out,
+    device const long* query_batch, device atomic_int* counts, device const long* ends, device long* out,
     constant long& count, constant long& dim, constant long& has_batch, constant long& blocks,
     constant long& skip_self, constant long& max_neighbors, constant long& flip, constant long& edges,
-    constant long& begin, constant long& end, constant long& known,
+    constant long& m, constant long& reach, constant long& begin, constant long& end, constant long& known,
     uint position [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
   const uint id = uint(begin) + position / 32;
   if (id >= uint(end)) return;
   const Search search =
       begin_search(points, batch, boxes, queries, query_batch, count, dim, has_batch, blocks, skip_self, id, lane);
   if (!edges) {
-    if (lane == 0) counts[id] = int(min(long(search.stop - search.first) - skip_self, long(max_neighbors)));
+    if (lane != 0) return;
+    const long size = long(search.stop - search.first);
+    atomic_store_explicit(counts + id, int(min(size - skip_self, long(max_neighbors))), memory_order_relaxed);
+    if (size > reach) atomic_store_explicit(counts + m, 1, memory_order_relaxed);
     return;
   }
   const uint first_edge = (id ? uint(ends[id - 1]) : 0) + uint(known);
   if (first_edge >= uint(ends[id])) return;
 
-  Ranking ranking = {{INT_MAX, 0}, {INT_MAX, 0}, {-1, 0}, min(uint(ends[id]) - first_edge, 32u) - 1};
+  Ranking ranking = empty_ranking(uint(ends[id]) - first_edge);
   if (known) {
     const uint index = uint(out[point_row(flip, edges) + first_edge - 1]);
     ranking.last_known = {point_key(search, index), index};
@@ -207,8 +172,5 @@ kernel void knn_search(
       if (base + ctz(pending) != nearest_block) rank_block(search, base + ctz(pending), ranking);
     }
   }
-  if (lane <= ranking.last_place) {
-    out[query_row(flip, edges) + first_edge + lane] = long(id);
-    out[point_row(flip, edges) + first_edge + lane] = long(ranking.mine.index);
-  }
+  write_ranking(ranking, id, lane, out, first_edge, flip, edges);
 }
