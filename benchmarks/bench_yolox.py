@@ -122,7 +122,7 @@ def main() -> None:
         split = Split(paths[1], "val2017", "instances_val2017.json") if paths else None
         data = Images(split or shapes.write(Path(scratch), "val2017", batch, 0), config.input_size, "val")
         pixels = np.stack([letterbox(read_rgb(path), config.test_size)[0] for path in data.paths[:batch]])
-        mosaics, labels = next(iter(Batches(data, config, batch).epoch((0, 0), mosaic=True)))
+        mosaics, labels = next(Batches(data, config, batch).of_epochs([((0, 0), True)]))
     height, width = config.input_size
     run.note = (
         f"The model is {config.name} at {height} × {width} in float32, on {'COCO' if paths else 'generated'} images. "

@@ -15,6 +15,7 @@ pytest.importorskip("yolox.config")
 import cv2
 from PIL import Image
 
+from mps_ports.yolox._media import sources
 from mps_recipes.__main__ import main
 from mps_recipes.yolox_demo import tutorial
 from mps_recipes.yolox_train import shapes
@@ -146,16 +147,18 @@ def test_a_folder_of_pages_photos_and_videos(demo, quick, capsys):
 
 
 def test_large_photos_are_held_one_at_a_time(demo, quick, monkeypatch):
-    read_pages, images, held = tutorial.read_pages, [], []
+    read_page, images, held = sources.read_page, [], []
 
-    def watched(path):
+    def watched(page):
         held.append(sum(image() is not None for image in images))
-        for page, image in read_pages(path):
-            images.append(weakref.ref(image))
-            yield page, image
+        images.append(weakref.ref(image := read_page(page)))
+        return image
 
-    monkeypatch.setattr(tutorial, "read_pages", watched)
-    monkeypatch.setattr(tutorial, "MANY_PIXELS", shapes.SIDE**2 - 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(sources, "read_page", watched)
+    # Each picture counts as a photo of 48 megapixels.
+    for module, name in ((sources, "MAX_PIXELS_AHEAD"), (tutorial, "_MAX_PIXELS_DRAWN")):
+        monkeypatch.setattr(module, name, getattr(module, name) * shapes.SIDE**2 // 48_000_000)
     assert demo("--path", quick / "shapes/demo") is None
     assert held == [0] * 12
     assert list(map(names, read("out/detections.json"))) == list(map(names, read(quick / "detections.json")))

@@ -102,7 +102,7 @@ def test_a_crowded_image_keeps_every_box_and_can_score_one(split):
     content["images"] = content["images"][:1]
     split.annotation_file.write_text(json.dumps(content))
     images = Images(split, SIZE, "val")
-    [(_, labels)] = Batches(images, YoloxConfig("custom", input_size=SIZE), 1).epoch((0, 0), mosaic=False)
+    [(_, labels)] = Batches(images, YoloxConfig("custom", input_size=SIZE), 1).of_epochs([((0, 0), False)])
     assert (labels[0, :, 3] > 0).sum() == 225
     boxes = np.hstack([corners, np.add(corners, 3)]).astype(float)
     perfect = Detections(boxes, np.ones(225), np.zeros(225, int), ["disc"] * 225)

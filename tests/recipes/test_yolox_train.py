@@ -1,28 +1,30 @@
 """``mps-recipes yolox-train``, from its command line and in its parts."""
 
 import json
-import multiprocessing
 import random
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import mps_sim
 from helpers import python, relative_error
 
 config = pytest.importorskip("yolox.config")
 
+import cv2  # noqa: E402
 from PIL import Image  # noqa: E402
 from yolox.utils import ModelEMA  # noqa: E402
 
 import small_yolox  # noqa: E402
 from mps_ports.yolox import Detector, build_model  # noqa: E402
-from mps_recipes.yolox_train import shapes, training, tutorial  # noqa: E402
+from mps_recipes.yolox_train import cache, shapes, training, tutorial  # noqa: E402
 from mps_recipes.yolox_train.average import Average  # noqa: E402
 from mps_recipes.yolox_train.data import Batches  # noqa: E402
 from mps_recipes.yolox_train.images import Images  # noqa: E402
@@ -158,21 +160,37 @@ def test_every_release_with_mixup_and_changing_sizes(data, mps, simulate, releas
     assert counts["sync"].total() <= 5
 
 
-def test_workers_that_start_as_on_macos_give_the_same_batches(data):
-    images = Images(shapes.Split(data, "val2017", "instances_val2017.json"), (64, 64), "val")
-    here, there = (Batches(images, config.YoloxConfig("custom", input_size=(64, 64)), 4, n) for n in (0, 1))
-    there.epoch((0, 0), mosaic=True).multiprocessing_context = multiprocessing.get_context("spawn")
-    epochs = [[list(each.epoch((0, epoch), mosaic=epoch == 0)) for epoch in (0, 1)] for each in (here, there)]
-    torch.testing.assert_close(*epochs, rtol=0, atol=0)
-    assert [tuple(batch.shape) for batch, _ in epochs[0][1]] == [(4, 3, 64, 64)] * 2
-    assert not torch.equal(epochs[0][0][0][0], epochs[0][1][0][0])
+def test_workers_that_start_as_on_macos_give_the_same_batches(data, monkeypatch):
+    """The worker runs on from one epoch into the next, with the kept pixels. This process reads the files."""
+    split, epochs = shapes.Split(data, "val2017", "instances_val2017.json"), [((0, 0), True), ((0, 1), False)]
+    there = Batches(Images(split, (96, 96), "train"), config.YoloxConfig("custom", input_size=(96, 96)), 4, 1)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 0)
+    here = Batches(Images(split, (96, 96), "train"), config.YoloxConfig("custom", input_size=(96, 96)), 4)
+    monkeypatch.setattr("mps_recipes.yolox_train.data.DataLoader", partial(DataLoader, multiprocessing_context="spawn"))
+    running = there.of_epochs(epochs)
+    monkeypatch.undo()
+    expected = [batch for epoch in epochs for batch in here.of_epochs([epoch])]
+    torch.testing.assert_close(list(running), expected, rtol=0, atol=0)
+    assert [tuple(batch.shape) for batch, _ in expected] == [(4, 3, 96, 96)] * 4
+    assert not torch.equal(expected[0][0], expected[2][0])
+
+
+def test_images_that_are_kept_are_not_decoded_again(tmp_path, monkeypatch):
+    split = shapes.write(tmp_path, "val2017", 5, seed=0)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 3 * 32 * 32 * 3)
+    images = Images(split, (32, 32), "val")
+    expected = [cv2.resize(cv2.imread(str(path)), (32, 32)) for path in images.paths]
+    for path in images.paths[:3]:
+        path.unlink()
+    np.testing.assert_array_equal([images.pull_item(index)[0] for index in range(5)], expected)
+    assert [frame.full_size for frame in images.frames()] == [(64, 64)] * 3 + [None] * 2
 
 
 def test_loading_batches_leaves_the_global_random_numbers_alone(data):
     images = Images(shapes.Split(data, "val2017", "instances_val2017.json"), (64, 64), "val")
     batches = Batches(images, config.YoloxConfig("custom", input_size=(64, 64)), 4)
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    assert len(list(batches.epoch((0, 0), mosaic=True))) == 2
+    assert len(list(batches.of_epochs([((0, 0), True)]))) == 2
     assert random.getstate() == python_state
     np.testing.assert_equal(np.random.get_state(), numpy_state)
 

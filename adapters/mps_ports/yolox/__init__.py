@@ -16,14 +16,18 @@ from ._postprocess import postprocess
 if TYPE_CHECKING:
     from ._detections import Detection, Detections
     from ._detector import Detector
-    from ._detector import detect as detect
     from ._media.drawing import annotated as annotated
     from ._media.images import letterbox as letterbox
-    from ._media.images import read_pages as read_pages
     from ._media.images import read_rgb as read_rgb
+    from ._media.images import scaled_to_fit as scaled_to_fit
+    from ._media.sources import Frame as Frame
+    from ._media.sources import file_frames as file_frames
     from ._media.sources import is_video as is_video
     from ._media.video import Video as Video
     from ._media.video import is_named_like_video as is_named_like_video
+    from ._pipeline import Fault as Fault
+    from ._pipeline import Pipeline as Pipeline
+    from ._pipeline import detect as detect
     from ._weights import build_model as build_model
     from ._weights import input_size as input_size
     from ._weights import load_weights as load_weights
@@ -36,11 +40,12 @@ __all__ = ["Detection", "Detections", "Detector", "port", "postprocess"]
 # The names that need the extra, by the module that defines them.
 _LAZY_NAMES = {
     "_detections": ("Detection", "Detections"),
-    "_detector": ("Detector", "detect"),
+    "_detector": ("Detector",),
     "_media.drawing": ("annotated",),
-    "_media.images": ("letterbox", "read_pages", "read_rgb"),
-    "_media.sources": ("is_video",),
+    "_media.images": ("letterbox", "read_rgb", "scaled_to_fit"),
+    "_media.sources": ("Frame", "file_frames", "is_video"),
     "_media.video": ("Video", "is_named_like_video"),
+    "_pipeline": ("Fault", "Pipeline", "detect"),
     "_weights": ("build_model", "input_size", "load_weights", "named_config", "read_checkpoint"),
 }
 

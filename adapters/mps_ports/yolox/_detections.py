@@ -85,7 +85,8 @@ class Detections:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Detection]:
-        return (self[index] for index in range(len(self)))
+        boxes = map(tuple, self.boxes.tolist())
+        return map(Detection, boxes, self.scores.tolist(), self.labels.tolist(), self.names)
 
     @overload
     def __getitem__(self, index: Selection) -> "Detections": ...  # type: ignore[overload-overlap]

@@ -1,8 +1,5 @@
 """Detect objects in images: preprocess them, run a YOLOX model and postprocess its predictions."""
 
-import collections
-import dataclasses
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from yolox.data.datasets import COCO_CLASSES
 
-from mps_ops.detection import detections
-
 from .._core.device import default_device
 
 # Pickles of release 0.1.0 look for Detections in this module.
@@ -22,7 +17,8 @@ from ._detections import Detections
 from ._export import export
 from ._head import is_head, port
 from ._media import sources
-from ._media.images import FilePath, ImageSource, letterbox
+from ._media.images import FilePath, ImageSource
+from ._pipeline import Pipeline, without_faults
 from ._weights import build_model, input_size, load_weights
 
 
@@ -34,63 +30,6 @@ class Options(TypedDict, total=False):
     class_agnostic: bool
     classes: int | str | Iterable[int | str] | None
     batch_size: int
-
-
-def _only_classes(prediction: Tensor, is_wanted: Tensor) -> Tensor:
-    """Give a negative objectness to each anchor whose best class is not wanted, so that it suppresses no other box."""
-    scores = prediction[..., 5:].contiguous()
-    best_is_wanted = (scores * is_wanted).amax(2, keepdim=True) >= scores.amax(2, keepdim=True)
-    objectness = torch.where(best_is_wanted, prediction[..., 4:5].contiguous(), -1.0)
-    return torch.cat([prediction[..., :4].contiguous(), objectness, scores], dim=2)
-
-
-def detect(
-    model: nn.Module,
-    images: Iterable[np.ndarray],
-    size: tuple[int, int],
-    class_names: Sequence[str],
-    *,
-    confidence: float,
-    nms: float,
-    class_agnostic: bool = False,
-    labels: Sequence[int] | None = None,
-    batch_size: int,
-) -> Iterator[Detections]:
-    """Run a model over a stream of images. Only one batch is held in memory, and only at the network's size.
-
-    Args:
-        model: A ported YOLOX model in eval mode.
-        images: RGB arrays of uint8 and shape ``(height, width, 3)``. Their sizes may differ.
-        size: The height and width of the network's input.
-        class_names: One name for each of the model's classes.
-        confidence: The lowest score to report.
-        nms: The IoU above which the weaker of two boxes is dropped.
-        class_agnostic: Whether boxes of different classes suppress each other.
-        labels: The indices of the classes to report, or None for all.
-        batch_size: The number of images that go through the network at a time.
-
-    Yields:
-        The detections of each image, in the order of ``images``.
-    """
-    parameter = next(model.parameters())
-    is_wanted = np.isin(range(len(class_names)), range(len(class_names)) if labels is None else labels)
-    mask = None if labels is None else torch.from_numpy(is_wanted).to(parameter.dtype).to(parameter.device)
-    # Unlike a loop's variable, map lets go of an image before it asks for the next.
-    letterboxed = map(lambda image: (*letterbox(image, size), image.shape[:2]), images)  # noqa: C417
-    while batch := list(itertools.islice(letterboxed, batch_size)):
-        canvases, scales, shapes = zip(*batch, strict=True)
-        inputs = torch.from_numpy(np.stack(canvases)).to(parameter.device).to(parameter.dtype)
-        with torch.no_grad():
-            prediction = model(inputs) if mask is None else _only_classes(model(inputs), mask)
-            all_rows, counts = detections(prediction, len(class_names), confidence, nms, class_agnostic)
-        rows_by_image = np.split(all_rows.cpu().numpy(), np.cumsum(counts)[:-1])
-        for rows, (scale_x, scale_y), shape in zip(rows_by_image, scales, shapes, strict=True):
-            # If a wanted class ties with another, the box may get the other's label.
-            rows = rows[is_wanted[rows[:, 6].astype(np.int64)]]
-            boxes = rows[:, :4] / np.array([scale_x, scale_y, scale_x, scale_y], np.float32)
-            objectness, class_scores, found_labels = rows[:, 4], rows[:, 5], rows[:, 6].astype(np.int64)
-            names = [class_names[label] for label in found_labels]
-            yield Detections(boxes, objectness * class_scores, found_labels, names, image_size=shape)
 
 
 class Detector:
@@ -201,7 +140,9 @@ class Detector:
         if isinstance(images, str | os.PathLike) and sources.names_many_files(images):
             return self.folder(images, **options)
         if sources.is_one_image(images):
-            return self.batch([images], **options)[0]
+            options["batch_size"] = min(batch_size, 1)
+            (found,) = self._detect(sources.frame_of_each([images]), is_live=True, **options)
+            return found
         return self.batch(images, **options)  # type: ignore[arg-type]
 
     def batch(
@@ -222,8 +163,7 @@ class Detector:
         """
         if sources.is_one_image(images):
             raise TypeError("batch takes several images. For one, call the detector itself, or put it in a list.")
-        keep_pixels = isinstance(images, Sequence | np.ndarray | Tensor)
-        return list(self._detect((sources.one_frame(image, keep_pixels) for image in images), **options))
+        return list(self._detect(sources.frame_of_each(images), **options))
 
     def folder(self, path: FilePath, **options: Unpack[Options]) -> dict[Path, Detections]:
         """Find the objects in the images of a folder and its subfolders, or in those that match a glob.
@@ -241,7 +181,9 @@ class Detector:
         return {found.path: found for found in self._detect(sources.frame_of_each_file(path), **options) if found.path}
 
     def stream(self, source: ImageSource | Iterable[ImageSource], **options: Unpack[Options]) -> Iterator[Detections]:
-        """Yield the detections of each image, page or frame as they are found, with one batch in memory at a time.
+        """Yield the detections of each image, page or frame as they are found, in bounded memory.
+
+        Files are read ahead in threads. An iterator, which may be a camera's, is never asked for more than a batch.
 
         Args:
             source: A video, an image file with any number of pages, a folder or a glob of those, an image in memory,
@@ -257,7 +199,7 @@ class Detector:
             ValueError: If an option is out of range or, during iteration, if a file cannot be read to its end.
                 The results of its earlier pages or frames come first.
         """
-        return self._detect(sources.all_frames(source), **options)
+        return self._detect(sources.all_frames(source), is_live=sources.is_live(source), **options)
 
     def export(self, path: FilePath) -> None:
         """Write the network as an ONNX file or a Core ML package, for one image of the detector's ``size``.
@@ -292,6 +234,7 @@ class Detector:
         self,
         frames: Iterable[sources.Frame],
         *,
+        is_live: bool = False,
         confidence: float = 0.25,
         nms: float = 0.45,
         class_agnostic: bool = False,
@@ -304,35 +247,8 @@ class Detector:
                 raise ValueError(f"{name} must be from 0 to 1, not {value}.")
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
-        origins: collections.deque[sources.Origin] = collections.deque()
-        faults: list[Exception] = []
-
-        def pixels() -> Iterator[np.ndarray]:
-            try:
-                for rgb, origin in frames:
-                    origins.append(origin)
-                    yield rgb
-                    del rgb
-            except (OSError, ValueError) as error:
-                # The frames that were read before the fault are waiting for their batch, and must not be lost.
-                faults.append(error)
-
-        all_found = detect(
-            self.model,
-            pixels(),
-            self.size,
-            self.class_names,
-            confidence=confidence,
-            nms=nms,
-            class_agnostic=class_agnostic,
-            labels=None if classes is None else self._labels_of(classes),
-            batch_size=batch_size,
+        labels = None if classes is None else self._labels_of(classes)
+        pipeline = Pipeline(
+            self.model, self.size, self.class_names, confidence, nms, batch_size, class_agnostic, labels
         )
-
-        def results() -> Iterator[Detections]:
-            for found in all_found:
-                yield dataclasses.replace(found, **origins.popleft())
-            if faults:
-                raise faults[0]
-
-        return results()
+        return without_faults(pipeline(frames, is_live=is_live))

@@ -2,26 +2,31 @@
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeVar
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from tqdm import tqdm
 
+from mps_ops.runtime import map_ahead
 from mps_ports.support import first_few, is_named_like_image, open_pages
 from mps_ports.yolox import (
     Detections,
     Detector,
+    Fault,
+    Frame,
+    Pipeline,
     Video,
     annotated,
-    detect,
+    file_frames,
     is_named_like_video,
     is_video,
-    read_pages,
 )
 
 from .._shared.download import download
@@ -29,7 +34,7 @@ from .._shared.run import Run
 from .._shared.text import distinct, drawing_font, require_names
 from ..yolox_train import shapes
 from ..yolox_train import tutorial as training
-from ..yolox_train.memory import MANY_PIXELS, require_room
+from ..yolox_train.memory import require_room
 
 OUTPUTS = ("annotated", "detections.json")
 DOG_URL = "https://raw.githubusercontent.com/Megvii-BaseDetection/YOLOX/main/assets/dog.jpg"
@@ -42,10 +47,15 @@ _DRAWING_SUFFIXES = (".jpeg", ".jpg", ".png", ".mp4")
 _MAX_JPEG_SIDE = 65_500
 # File systems allow 255 bytes, which must also hold a page's number and an extension.
 _MAX_NAME_BYTES = 225
+# The images that are being drawn or written have at most about this many pixels together.
+_MAX_PIXELS_DRAWN = 32_000_000
 
 # One entry of detections.json, for an image or a frame.
 Record = dict[str, Any]
-Key = TypeVar("Key")
+# A frame's result, with its drawing if that is yet to be written.
+_Drawn = tuple[Detections | Fault, np.ndarray | None]
+# Finding and loading a font takes longer than drawing an image's objects.
+_font = functools.lru_cache(maxsize=256)(drawing_font)
 
 
 class ModelOptions(NamedTuple):
@@ -58,7 +68,7 @@ class ModelOptions(NamedTuple):
 
 
 class DetectionOptions(NamedTuple):
-    """The command's options that are passed on to ``detect``."""
+    """The command's options that are passed on to ``Pipeline``."""
 
     confidence: float
     nms: float
@@ -74,27 +84,25 @@ class _Input(NamedTuple):
     drawing: str
 
 
-def _for_each_result(
-    detector: Detector,
-    keyed_images: Iterable[tuple[Key, np.ndarray]],
-    options: DetectionOptions,
-    use: Callable[[Key, np.ndarray, Detections], None],
-) -> None:
-    """Call ``use`` with each key, image and its detections. A batch waits in memory, so large images end it early."""
-    batch: list[tuple[Key, np.ndarray]] = []
+def _share(result: Detections | Fault) -> float:
+    """Return the part of the budget for drawing that a result takes."""
+    height, width = getattr(result, "image_size", (0, 0))
+    return height * width / _MAX_PIXELS_DRAWN
 
-    def finish_batch() -> None:
-        images = (image for _, image in batch)
-        results = list(detect(detector.model, images, detector.size, detector.class_names, **options._asdict()))
-        for found in results:
-            use(*batch.pop(0), found)
 
-    for keyed_image in keyed_images:
-        batch.append(keyed_image)
-        del keyed_image
-        if len(batch) == options.batch_size or sum(image.size // 3 for _, image in batch) > MANY_PIXELS:
-            finish_batch()
-    finish_batch()
+def _drawn(
+    pipeline: Pipeline, frames: Iterable[Frame], draw: Callable[[Detections, np.ndarray], np.ndarray | None]
+) -> Generator[_Drawn, None, None]:
+    """Detect objects, and call ``draw`` in threads with each result and its pixels. The results come in order."""
+
+    def work(result: Detections | Fault) -> _Drawn:
+        if isinstance(result, Fault):
+            return result, None
+        return dataclasses.replace(result, image=None), draw(result, np.asarray(result.image))
+
+    # Unlike a loop's variable, map lets go of a frame before it asks for the next.
+    with contextlib.closing(pipeline(map(lambda frame: frame._replace(keeps_pixels=True), frames))) as results:  # noqa: C417
+        yield from map_ahead(work, results, pipeline.batch_size, share=_share)
 
 
 class _Records:
@@ -118,13 +126,19 @@ class _Records:
         self._file.write(f"{self._separator}\n{json.dumps(record)}")
         self._separator = ","
 
-    def add(self, name: Path, position: dict[str, int], image: np.ndarray, found: Detections) -> None:
-        """Record an image's objects. ``position`` has its ``"page"`` or ``"frame"``, if its file has several."""
+    def add(self, name: Path, found: Detections | Fault, unit: str) -> None:
+        """Record an image's objects or its fault. ``unit`` is ``"page"`` or ``"frame"``, for a file with several."""
+        if isinstance(found, Fault):
+            if not found.may_skip:
+                raise found.error
+            self.add_fault(name, found.error)
+            return
+        position = {} if found.frame is None else {unit: found.frame}
         objects = [
             {"name": class_name, "label": label, "score": round(score, 4), "box": [round(value, 2) for value in box]}
             for box, score, label, class_name in found
         ]
-        height, width = image.shape[:2]
+        height, width = found.image_size or (0, 0)
         self._write({"file": name.as_posix(), **position, "width": width, "height": height, "objects": objects})
         self.images += 1
         self.objects.update(found.names)
@@ -164,69 +178,56 @@ def _drawing_names(names: list[Path]) -> dict[Path, str]:
     }
 
 
-def _detect_in_images(
-    run: Run, detector: Detector, inputs: list[_Input], options: DetectionOptions, records: _Records
-) -> None:
+def _detect_in_images(run: Run, pipeline: Pipeline, inputs: list[_Input], records: _Records) -> None:
     """Save a drawing of each image and page, and record its objects."""
-    # The images are read a batch ahead of their results, so an error is queued here to keep the records in order.
-    faults: collections.deque[tuple[int, Exception]] = collections.deque()
+    by_path: dict[Path | None, _Input] = {source.path: source for source in inputs}
 
-    def readable_pages() -> Iterator[tuple[tuple[int, int | None], np.ndarray]]:
-        for number, source in enumerate(run.progress(inputs, unit="image")):
-            try:
-                for page, image in read_pages(source.path):
-                    yield (number, page), image
-                    del image
-            except (OSError, ValueError) as error:
-                faults.append((number, error))
-
-    def save(key: tuple[int, int | None], image: np.ndarray, found: Detections) -> None:
-        number, page = key
-        while faults and faults[0][0] < number:
-            faulty, error = faults.popleft()
-            records.add_fault(inputs[faulty].name, error)
-        name, _, drawing = inputs[number]
+    def save(found: Detections, image: np.ndarray) -> None:
+        name, _, drawing = by_path[found.path]
         suffix = ".jpg" if _drawing_suffix(name) == ".jpg" else ".png"
         if suffix == ".jpg" and max(image.shape) > _MAX_JPEG_SIDE:
             suffix = ".jpg.png"
-        if page is not None:
+        if found.frame is not None:
             # A file's pages get a folder with its whole name.
-            drawing += f"{name.suffix if name.suffix.lower() in _DRAWING_SUFFIXES else ''}/{page:04}"
+            drawing += f"{name.suffix if name.suffix.lower() in _DRAWING_SUFFIXES else ''}/{found.frame:04}"
         with run.file(drawing + suffix) as path:
-            annotated(image, list(found), _ENLARGED_SIDE, drawing_font).save(path, quality=90)
-        records.add(name, {} if page is None else {"page": page}, image, found)
+            annotated(image, list(found), _ENLARGED_SIDE, _font).save(path, quality=90)
 
-    _for_each_result(detector, readable_pages(), options, save)
-    for faulty, error in faults:
-        records.add_fault(inputs[faulty].name, error)
+    frames = file_frames(run.progress([source.path for source in inputs], unit="image"), may_skip=True)
+    with contextlib.closing(_drawn(pipeline, frames, save)) as results:
+        for found, _ in results:
+            records.add(by_path[found.path].name, found, "page")
 
 
-def _detect_in_video(
-    run: Run, detector: Detector, source: _Input, options: DetectionOptions, records: _Records
-) -> None:
+def _detect_in_video(run: Run, pipeline: Pipeline, source: _Input, records: _Records) -> None:
     """Save a copy of a video with the detections drawn in, and record each frame's objects."""
     try:
         video = Video(source.path)
     except ValueError as error:
         records.add_fault(source.name, error)
         return
-    faults: list[ValueError] = []
 
-    def readable_frames() -> Iterator[np.ndarray]:
-        try:
-            yield from run.progress(video.frames(), total=video.length or None, unit="frame")
-        except ValueError as error:
-            faults.append(error)
+    def draw(found: Detections, frame: np.ndarray) -> np.ndarray:
+        return np.asarray(annotated(frame, list(found), font_for=_font))
 
-    with run.file(f"{source.drawing}.mp4") as path, video.writer(path) as write:
+    def append(drawn: _Drawn) -> Detections | Fault:
+        found, drawing = drawn
+        if drawing is not None:
+            write(drawing)
+        return found
 
-        def save(number: int, frame: np.ndarray, found: Detections) -> None:
-            write(np.asarray(annotated(frame, list(found), font_for=drawing_font)))
-            records.add(source.name, {"frame": number}, frame, found)
-
-        _for_each_result(detector, enumerate(readable_frames()), options, save)
-    for fault in faults:
-        records.add_fault(source.name, fault)
+    frames = run.progress(file_frames([source.path], may_skip=True), total=video.length or None, unit="frame")
+    with (
+        run.file(f"{source.drawing}.mp4") as path,
+        video.writer(path) as write,
+        contextlib.closing(_drawn(pipeline, frames, draw)) as drawings,
+        # One thread encodes the frames, in order.
+        contextlib.closing(
+            map_ahead(append, drawings, pipeline.batch_size, share=lambda drawn: _share(drawn[0]), threads=1)
+        ) as results,
+    ):
+        for found in results:
+            records.add(source.name, found, "frame")
 
 
 def _find_inputs(run: Run, path: Path) -> tuple[list[_Input], list[_Input]]:
@@ -276,13 +277,14 @@ def main(run: Run, path: Path | None, model: ModelOptions, options: DetectionOpt
         width = len(next(detector.model.parameters())) / 64
         batch = options.batch_size if videos else min(options.batch_size, len(images))
         require_room(batch, detector.size, width, run.device, training=False)
+        pipeline = Pipeline(detector.model, detector.size, detector.class_names, **options._asdict())
         run.folder.set_aside_results(OUTPUTS)
         with run.file("detections.json") as json_path, json_path.open("w") as file:
             records = _Records(file)
             if images:
-                _detect_in_images(run, detector, images, options, records)
+                _detect_in_images(run, pipeline, images, records)
             for video in videos:
-                _detect_in_video(run, detector, video, options, records)
+                _detect_in_video(run, pipeline, video, records)
             if not records.images:
                 raise ValueError(
                     f"None of the images in {path} could be read." if path.is_dir() else f"{path} is damaged."

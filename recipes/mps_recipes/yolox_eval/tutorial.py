@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mps_ports.yolox import build_model, detect, input_size, load_weights, read_rgb
+from mps_ports.yolox import build_model, detect, input_size, load_weights
 
 from .._shared.run import Run
 from .._shared.text import csv_text
@@ -107,7 +107,7 @@ def main(run: Run, split: Split | YoloSplit | None, role: str, options: Options)
     with run.step("Evaluate"):
         all_detections = detect(
             build_model(config, state).eval().to(run.device),
-            map(read_rgb, run.progress(images.paths, unit="image")),
+            run.progress(images.frames(), total=len(images), unit="image"),
             size,
             [str(index) for index in range(config.num_classes)],
             confidence=options.confidence,

@@ -3,9 +3,10 @@
 import contextlib
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from yolox.config import YoloxConfig
 
@@ -67,26 +68,24 @@ class Batches:
     def __init__(self, images: Images, config: YoloxConfig, batch_size: int, workers: int = 0) -> None:
         self.steps, self._batch_size = math.ceil(len(images) / batch_size), batch_size
         self._samples = _Augmented(images, config)
-        # The loader's sampler is this list, which ``epoch`` fills anew each time.
-        self._keys: list[tuple[bool, int, int]] = []
-        # The workers live on between epochs, because on macOS each new one has to import torch.
-        self._loader = DataLoader(
-            self._samples, batch_size, sampler=self._keys, num_workers=workers, persistent_workers=workers > 0
-        )
+        self._workers = workers
 
-    def epoch(self, seed: tuple[int, int], mosaic: bool) -> DataLoader:
-        """Prepare one epoch.
+    def _keys(self, epochs: Iterable[tuple[tuple[int, int], bool]]) -> Iterator[tuple[bool, int, int]]:
+        for seed, mosaic in epochs:
+            generator = np.random.default_rng(seed)
+            order = np.resize(generator.permutation(len(self._samples)), self.steps * self._batch_size).tolist()
+            seeds = generator.integers(2**32, size=len(order)).tolist()
+            yield from ((mosaic, index, sample_seed) for index, sample_seed in zip(order, seeds, strict=True))
+
+    def of_epochs(self, epochs: Iterable[tuple[tuple[int, int], bool]]) -> Iterator[list[Tensor]]:
+        """Start to load some epochs. The workers go straight from one to the next, so that no epoch begins with a wait.
 
         Args:
-            seed: The run's seed and the epoch's number. They decide the order and the augmentation.
-            mosaic: Whether to use mosaic and mixup.
+            epochs: For each, a seed for its order and augmentation, and whether it uses mosaic and mixup. A seed is
+                the run's seed and the epoch's number.
 
         Returns:
-            A loader of BGR images, of uint8 and shape ``(batch_size, 3, height, width)``, and their labels, of shape
+            Batches of BGR images, of uint8 and shape ``(batch_size, 3, height, width)``, and their labels, of shape
             ``(batch_size, boxes, 5)``. A label is the class, centre x, centre y, width and height, or padding zeros.
         """
-        generator = np.random.default_rng(seed)
-        order = np.resize(generator.permutation(len(self._samples)), self.steps * self._batch_size).tolist()
-        seeds = generator.integers(2**32, size=len(order)).tolist()
-        self._keys[:] = [(mosaic, index, sample_seed) for index, sample_seed in zip(order, seeds, strict=True)]
-        return self._loader
+        return iter(DataLoader(self._samples, self._batch_size, sampler=self._keys(epochs), num_workers=self._workers))

@@ -1,5 +1,6 @@
 """Evaluate a model by COCO's average precision (AP)."""
 
+import collections
 import contextlib
 import io
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from pycocotools.cocoeval import COCOeval
 from torch import nn
 from yolox.config import YoloxConfig
 
-from mps_ports.yolox import Detections, detect, read_rgb
+from mps_ports.yolox import Detections, detect
 
 from .images import Images
 
@@ -62,14 +63,18 @@ def score(all_detections: Iterable[Detections], images: Images, pairs: dict[int,
     ]
     present = sorted({row["category_id"] for row in truth if not row["iscrowd"]})
     pairs = {label: label for label in present} if pairs is None else pairs
+    labels_of = collections.defaultdict(list)
+    for label in pairs.keys() & present:
+        labels_of[pairs[label]].append(label)
     # COCO's limit would cap the AP of crowded images, such as those of cells.
     limit = _USUAL_MAX_DETECTIONS if images.most_boxes <= _USUAL_MAX_DETECTIONS else 2 * images.most_boxes
 
     def results() -> Iterator[dict[str, Any]]:
         for index, found in enumerate(all_detections):
-            found_labels = set(found.labels.tolist())
-            for label in (label for label in present if pairs.get(label) in found_labels):
-                for (left, top, right, bottom), confidence, *_ in found[found.labels == pairs[label]][:limit]:
+            counts: collections.Counter[int] = collections.Counter()
+            for (left, top, right, bottom), confidence, model_label, _ in found:
+                counts[model_label] += 1
+                for label in labels_of[model_label] if counts[model_label] <= limit else ():
                     box = [left, top, right - left, bottom - top]
                     yield {"image_id": index, "category_id": label, "bbox": box, "score": confidence}
 
@@ -95,7 +100,7 @@ def average_precision(model: nn.Module, images: Images, config: YoloxConfig, bat
     Args:
         model: A ported model in eval mode.
         images: The validation images.
-        config: Upstream's configuration, with the input size and the thresholds for evaluation.
+        config: Upstream's configuration, with the thresholds for evaluation.
         batch_size: The number of images that go through the network at a time.
 
     Returns:
@@ -103,8 +108,8 @@ def average_precision(model: nn.Module, images: Images, config: YoloxConfig, bat
     """
     all_detections = detect(
         model,
-        map(read_rgb, images.paths),
-        config.test_size,
+        images.frames(),
+        images.size,
         images.class_names,
         confidence=config.test_conf,
         nms=config.nmsthre,

@@ -1,53 +1,69 @@
 """Check labelled images, and offer them as upstream's augmentation expects."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import cv2
 import numpy as np
 from yolox.data.datasets import Dataset
 
+from mps_ops.runtime import map_ahead
 from mps_ports.support import is_named_like_image, open_pages
-from mps_ports.yolox import read_rgb
+from mps_ports.yolox import Frame, file_frames, read_rgb, scaled_to_fit
 
 from .._shared.folders import report_skipped
 from .._shared.limits import MAX_CLASSES, MAX_FILES, require_at_most
 from .._shared.run import Run
 from .._shared.text import require_names
+from .cache import PixelCache
 from .labels import LabelledImage, Labels, Split, YoloSplit
-from .memory import MANY_PIXELS
 
 MAX_BOXES_IN_AN_IMAGE = 5000
 _MAX_FAULTS_SHOWN = 10
 # A box may reach this share of a side past the image's edge without a remark.
 _OVERHANG = 0.05
 _CORNER_AND_SIDES, _CENTRE_AND_SIDES = "left, top, width and height", "centre x, centre y, width and height"
-_ONE_LARGE_IMAGE = threading.Lock()
+# An image that is not trained on is read again only once or twice. It is kept if it shrinks by this factor in area.
+_SHRINKAGE_WORTH_KEEPING = 4
+# An image's height and width, and its pixels at the network's size.
+_Scaled = tuple[tuple[int, int], np.ndarray]
 
 
-def _size_or_fault(image: LabelledImage, size: tuple[int, int]) -> tuple[int, int] | str:
-    """Return an image's height and width, or why it cannot be used with its labels."""
-    path = image.path
+def _opened(image: LabelledImage) -> tuple[LabelledImage, Frame | str]:
+    """Return an image with its frame, or with why it cannot be used."""
     try:
-        with open_pages(path) as pages:
+        with open_pages(image.path) as pages:
             if len(pages) > 1:
                 raise ValueError(
                     f"it has {len(pages)} pages, and its labels do not say which is meant. Save that alone"
                 )
-        with _ONE_LARGE_IMAGE if pages[0].area > MANY_PIXELS else contextlib.nullcontext():
-            height, width = read_rgb(path).shape[:2]
+    except (OSError, ValueError) as error:
+        return image, str(error)
+    (frame,) = file_frames([image.path], only_one=True)
+    return image, frame
+
+
+def _share(opened: tuple[LabelledImage, Frame | str]) -> float:
+    return opened[1].share() if isinstance(opened[1], Frame) else 0
+
+
+def _scaled_or_fault(opened: tuple[LabelledImage, Frame | str], size: tuple[int, int]) -> _Scaled | str:
+    """Decode and scale an image, or return why it cannot be used with its labels."""
+    image, frame = opened
+    if isinstance(frame, str):
+        return frame
+    try:
+        rgb = frame.read()
     except (OSError, ValueError) as error:
         return str(error)
+    path, (height, width) = image.path, rgb.shape[:2]
     if image.size and image.size != (width, height):
         return f"{path} is {width} × {height} when upright, but annotated as {image.size[0]:g} × {image.size[1]:g}."
     # Mixup can halve an image, and OpenCV refuses a side of no pixels.
     if min(width, height) * min(size[0] / height, size[1] / width) < 2:
         return f"{path} is too thin for an input of {size[1]} × {size[0]}."
-    return height, width
+    return (height, width), scaled_to_fit(rgb, size)
 
 
 def _check_labels(labels: Labels) -> None:
@@ -123,7 +139,8 @@ class Images(Dataset):
         self.size, self.class_names, self.source = size, labels.class_names, labels.source
         self.label_files, self.folders = labels.files, labels.folders
         self.paths = [image.path for image in labels.images]
-        self.shapes = self._read_shapes(labels, run)
+        self._cache = PixelCache()
+        self.shapes = self._read_shapes(labels, run, keep_all=role == "train")
         self.rows: list[np.ndarray] = []
         unusable, overhanging = [], []
         for image, (height, width) in zip(labels.images, self.shapes, strict=True):
@@ -149,22 +166,25 @@ class Images(Dataset):
         if run and overhanging:
             run.say(f"Boxes that reach well past their image's edge: {len(overhanging):,}, as in {overhanging[0]}.")
 
-    def _read_shapes(self, labels: Labels, run: Run | None) -> list[tuple[int, int]]:
+    def _read_shapes(self, labels: Labels, run: Run | None, keep_all: bool) -> list[tuple[int, int]]:
         """Decode every image, and return their heights and widths, or raise an error that lists the faults."""
-        pool = ThreadPoolExecutor()
-        try:
-            checks: Iterable[tuple[int, int] | str]
-            checks = pool.map(functools.partial(_size_or_fault, size=self.size), labels.images)
-            if run is not None:
-                checks = run.progress(checks, "Checking images", total=len(self), unit="image", leave=False)
-            results = list(checks)
-        finally:
-            # Ctrl-C must not wait for the images that are still queued.
-            pool.shutdown(cancel_futures=True)
-        if faults := [result for result in results if isinstance(result, str)]:
+        check = functools.partial(_scaled_or_fault, size=self.size)
+        results: Iterable[_Scaled | str] = map_ahead(check, map(_opened, labels.images), 8, share=_share)
+        if run is not None:
+            results = run.progress(results, "Checking images", total=len(self), unit="image", leave=False)
+        shapes, faults = [], []
+        for index, result in enumerate(results):
+            if isinstance(result, str):
+                faults.append(result)
+                continue
+            (height, width), scaled = result
+            shapes.append((height, width))
+            if keep_all or 3 * height * width >= _SHRINKAGE_WORTH_KEEPING * scaled.size:
+                self._cache.offer(index, scaled)
+        if faults:
             heading = f"{len(faults)} of {len(self)} images cannot be used:"
             raise ValueError("\n".join([heading, *faults[:_MAX_FAULTS_SHOWN]]))
-        return [result for result in results if not isinstance(result, str)]
+        return shapes
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -183,6 +203,15 @@ class Images(Dataset):
                 rows[:, 4] = new_labels[rows[:, 4].astype(int)]
             self.class_names = class_names
 
+    def frames(self, indices: Iterable[int] | None = None) -> Iterator[Frame]:
+        """Yield some of the images, or else all, for a network whose input has the dataset's ``size``."""
+        for index in range(len(self)) if indices is None else indices:
+            if index in self._cache:
+                read = functools.partial(self._cache.__getitem__, index)
+                yield Frame(read, self.size[0] * self.size[1], self.paths[index], full_size=self.shapes[index])
+            else:
+                yield from file_frames([self.paths[index]], only_one=True)
+
     def _ratio(self, index: int) -> float:
         height, width = self.shapes[index]
         return min(self.size[0] / height, self.size[1] / width)
@@ -194,9 +223,8 @@ class Images(Dataset):
 
     def pull_item(self, index: int) -> tuple[np.ndarray, np.ndarray, tuple[int, int], np.ndarray]:
         """Return what upstream's datasets do: a BGR image scaled to fit the input, its boxes, its size and an id."""
-        (height, width), ratio = self.shapes[index], self._ratio(index)
-        rgb = cv2.resize(read_rgb(self.paths[index]), (int(width * ratio), int(height * ratio)))
-        return np.ascontiguousarray(rgb[..., ::-1]), self.load_anno(index), (height, width), np.array([index])
+        rgb = self._cache[index] if index in self._cache else scaled_to_fit(read_rgb(self.paths[index]), self.size)
+        return cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), self.load_anno(index), self.shapes[index], np.array([index])
 
 
 def account_for_files(run: Run, *datasets: Images) -> None:

@@ -8,9 +8,6 @@ from .._shared.limits import require_memory
 _BYTES_TO_TRAIN = 3000
 _BYTES_TO_DETECT = 300
 
-# Images that are decoded at full size are held one at a time if they have more pixels than this.
-MANY_PIXELS = 16_000_000
-
 
 def require_room(images: int, size: tuple[int, int], width: float, device: torch.device, *, training: bool) -> None:
     """Raise ``MemoryError`` if ``device`` is too small for a batch of ``images`` in a model of this ``width``."""

@@ -1,6 +1,7 @@
 """A training loop with the steps of upstream's trainer, which runs only on CUDA."""
 
 import copy
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from yolox.config import YoloxConfig
 
-from mps_ports.yolox import letterbox, read_rgb
+from mps_ops.runtime import map_ahead
+from mps_ports.yolox import Frame, letterbox
 
 from .average import Average
 from .batch_norm import recompute_statistics
@@ -60,6 +62,8 @@ class Trainer:
         self.model: Any = model
         self._config, self._seed, self._max_grad_norm = config, seed, max_grad_norm
         self._batches = Batches(images, config, batch_size, workers)
+        # The running loader, by the epoch that it gives next.
+        self._loading: dict[int, Iterator[list[Tensor]]] = {}
         self.steps_per_epoch = self._batches.steps
         self._device = next(model.parameters()).device
         self._optimizer = config.get_optimizer(batch_size)
@@ -134,11 +138,17 @@ class Trainer:
         # A frozen layer keeps its statistics too.
         for layer in self._norms.values():
             layer.train(layer.weight.requires_grad)
-        batches = self._batches.epoch((self._seed, epoch), mosaic)
+        loader, self._loading = self._loading.get(epoch), {}
+        if loader is None:
+            numbers = range(epoch, max(self._config.max_epoch, epoch + 1))
+            loader = self._batches.of_epochs([((self._seed, number), self.uses_mosaic(number)) for number in numbers])
+        batches = itertools.islice(loader, self.steps_per_epoch)
         total = torch.zeros(len(LOSSES), device=self._device)
         for number, (images, labels) in enumerate(batches, epoch * self.steps_per_epoch):
             total += self.step(number, images, labels)
             after_step()
+        if epoch + 1 < self._config.max_epoch:
+            self._loading = {epoch + 1: loader}
         means = dict(zip(LOSSES, (total / self.steps_per_epoch).tolist(), strict=True))
         if not math.isfinite(means["total_loss"]):
             raise FloatingPointError(
@@ -150,8 +160,14 @@ class Trainer:
     def _plain_batches(self) -> Iterator[Tensor]:
         """Yield a fixed sample of the training images as evaluation would see them, in full batches on the device."""
         order = np.random.default_rng(self._seed).permutation(len(self._images))[:_IMAGES_FOR_STATISTICS]
-        for indices in np.resize(order, (math.ceil(len(order) / self._batch_size), self._batch_size)):
-            pixels = [letterbox(read_rgb(self._images.paths[index]), self._config.test_size)[0] for index in indices]
+        steps = math.ceil(len(order) / self._batch_size)
+
+        def read(frame: Frame) -> np.ndarray:
+            return letterbox(frame.read(), self._images.size, frame.full_size)[0]
+
+        frames = self._images.frames(np.resize(order, steps * self._batch_size).tolist())
+        canvases = map_ahead(read, frames, self._batch_size, share=Frame.share)
+        while pixels := list(itertools.islice(canvases, self._batch_size)):
             yield torch.from_numpy(np.stack(pixels)).to(self._device).float()
 
     def recompute_statistics(self) -> None:

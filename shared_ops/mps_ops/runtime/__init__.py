@@ -32,7 +32,7 @@ from .source import (
     with_file_names,
     without_comments,
 )
-from .threads import map_ahead
+from .threads import iterate_ahead, map_ahead
 
 __all__ = [
     "FLOAT_WITHOUT_SUFFIX",
@@ -55,6 +55,7 @@ __all__ = [
     "hidden_from_the_caller",
     "is_out_of_memory",
     "is_traced",
+    "iterate_ahead",
     "kernels_enabled",
     "largest_buffer_bytes",
     "map_ahead",

@@ -146,10 +146,10 @@ def test_a_whole_video_passes_and_a_cut_one_does_not(tmp_path, name, codec, soun
     whole = write_clip(path := tmp_path / name, codec, sound, **options).read_bytes()
     for content in (whole, whole + b"a note that a program added"):
         path.write_bytes(content)
-        assert len(list(Video(path).frames())) == 20 + options.get("first", 0)
+        assert len(list(Video(path).bgr_frames())) == 20 + options.get("first", 0)
     path.write_bytes(whole[: len(whole) * 3 // 4])
     with pytest.raises(ValueError, match=r"is cut short|is damaged"):
-        list(Video(path).frames())
+        list(Video(path).bgr_frames())
 
 
 def test_a_video_that_is_damaged_in_the_middle_is_named(tmp_path):
@@ -158,4 +158,4 @@ def test_a_video_that_is_damaged_in_the_middle_is_named(tmp_path):
     content[start:end] = bytes(end - start)
     path.write_bytes(content)
     with pytest.raises(ValueError, match="is damaged after the first"):
-        list(Video(path).frames())
+        list(Video(path).bgr_frames())

@@ -52,7 +52,9 @@ def test_a_fine_tune_follows_stocks_loss_curve(stock_nano, split, mps, simulate,
     """The whole model gets few steps: if the images change by one rounding, stock soon leaves its own curve."""
     settings = config.YoloxNano()
     settings.input_size = (192, 192)
-    batches = list(itertools.islice(Batches(Images(split, (192, 192), "val"), settings, 4).epoch((0, 0), True), 2))
+    batches = list(
+        itertools.islice(Batches(Images(split, (192, 192), "val"), settings, 4).of_epochs([((0, 0), True)]), 2)
+    )
 
     def curve(model, device, rate):
         trained = model.to(device).requires_grad_(False).get_submodule(part).requires_grad_()

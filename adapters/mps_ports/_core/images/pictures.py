@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -23,7 +24,11 @@ pillow_heif.register_heif_opener()
 # In other formats the further frames are not pictures of their own, but previews, layers or depth maps.
 _FORMATS_WITH_PAGES = ("AVIF", "GIF", "HEIF", "PNG", "WEBP")
 _GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+_END_OF_JPEG = b"\xff\xd9"
 _PRIMARY_COLOURS = [[255, 0, 0], [0, 255, 0], [0, 0, 255]]
+
+# What opens a file anew each time that it is called.
+_Opener = Callable[[], IO[bytes]]
 
 
 class Picture(NamedTuple):
@@ -85,13 +90,23 @@ def from_pillow(image: Image.Image) -> Picture:
     return Picture(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def _open_with_pillow(stream: IO[bytes]) -> Image.Image:
-    """Given a path, Pillow would map an uncompressed TIFF file into memory, and scramble one that is rotated."""
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(stream)
+def _read_jpeg(image: Image.Image, header_bytes: int, reopen: _Opener) -> Picture:
+    """Decode a whole RGB or grey JPEG file in one call, with Pillow's pixels.
+
+    Pillow would decode it in pieces and then copy it twice, holding the GIL, which slows every other thread.
+    """
+    check_size(*image.size)
+    with reopen() as stream:
+        content = stream.read()
+    # Only Pillow refuses a file that is cut short. It also explains any other fault, and has further colour spaces.
+    if image.mode in ("L", "RGB") and content.rfind(_END_OF_JPEG) >= header_bytes:
+        with contextlib.suppress(ImportError, RuntimeError, ValueError):
+            pixels = imagecodecs.jpeg8_decode(content, outcolorspace="RGB")
+            return Picture(_upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1)))
+    return from_pillow(image)
 
 
-def _read_frame(image: Image.Image, path: Path, number: int | None) -> Picture:
+def _read_frame(image: Image.Image, reopen: _Opener, number: int | None) -> Picture:
     """Decode a frame of a file that Pillow has opened. None stands for its only one."""
     if number is not None:
         image.seek(number)
@@ -99,18 +114,20 @@ def _read_frame(image: Image.Image, path: Path, number: int | None) -> Picture:
         # Pillow would keep only the upper 8 bits of each colour.
         check_size(*image.size)
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        return Picture(_upright(imagecodecs.png_decode(path.read_bytes()), orientation))
+        with reopen() as stream:
+            return Picture(_upright(imagecodecs.png_decode(stream.read()), orientation))
     return from_pillow(image)
 
 
-def _read_tiff_page(file: tifffile.TiffFile, path: Path, number: int) -> Picture:
+def _read_tiff_page(file: tifffile.TiffFile, reopen: _Opener, number: int) -> Picture:
     page = file.pages[number]
     check_size(page.imagewidth, page.imagelength)
     require_whole_page(page)
     if page.photometric not in (*_GREYS, PHOTOMETRIC.RGB) or page.bitspersample in (1, 2, 4):
-        # Pillow turns fewer than 8 bits, palettes, CMYK, YCbCr and Lab into RGB.
-        with path.open("rb") as stream, _open_with_pillow(stream) as image:
-            return _read_frame(image, path, number)
+        # Pillow turns fewer than 8 bits, palettes, CMYK, YCbCr and Lab into RGB. Given a path, it would map an
+        # uncompressed file into memory, and scramble one that is rotated.
+        with reopen() as stream, Image.open(stream) as image:
+            return _read_frame(image, reopen, number)
     if page.photometric in _GREYS and page.samplesperpixel > 2:
         raise ValueError(f"its {page.samplesperpixel} channels are not marked as colours. Save it as RGB or as grey")
     pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
@@ -134,10 +151,10 @@ def _read_channels(channels: list[Page]) -> Picture:
     return Picture(np.dstack([channel.read().pixels for channel in channels]))
 
 
-def _tiff_pages(file: tifffile.TiffFile, path: Path) -> list[Page]:
+def _tiff_pages(file: tifffile.TiffFile, reopen: _Opener) -> list[Page]:
     require_all_pages(file)
     stored = [page for page in file.pages if not page.is_reduced] or list(file.pages)
-    read = functools.partial(_read_tiff_page, file, path)
+    read = functools.partial(_read_tiff_page, file, reopen)
     pages = [Page(page.imagewidth * page.imagelength, functools.partial(read, page.index)) for page in stored]
     if not (order := _colour_order(file)):
         return pages
@@ -146,26 +163,43 @@ def _tiff_pages(file: tifffile.TiffFile, path: Path) -> list[Page]:
     return [Page(channels[0].area, functools.partial(_read_channels, channels)) for channels in pictures]
 
 
+def _pillow_pages(image: Image.Image, header_bytes: int, reopen: _Opener) -> list[Page]:
+    area = image.width * image.height
+    if image.format in ("JPEG", "MPO"):
+        return [Page(area, functools.partial(_read_jpeg, image, header_bytes, reopen))]
+    count = getattr(image, "n_frames", 1) if image.format in _FORMATS_WITH_PAGES else 1
+    numbers = range(count) if count > 1 else [None]
+    return [Page(area, functools.partial(_read_frame, image, reopen, number)) for number in numbers]
+
+
 @contextlib.contextmanager
-def open_pages(path: str | os.PathLike[str]) -> Iterator[list[Page]]:
+def open_pages(path: str | os.PathLike[str], *, in_memory: bool = False) -> Iterator[list[Page]]:
     """Open an image file, and yield its pages or animation frames, without thumbnails unless it has nothing else.
 
-    An error inside the block is taken for a fault of the file.
+    An error inside the block is taken for a fault of the file. Opening swaps the process's filters of warnings for a
+    moment, so it belongs in the caller's thread. Any one thread may then read the pages and end the block.
+
+    Args:
+        path: The file.
+        in_memory: Whether to take all its bytes at once, so that it may change or vanish before its pages are read.
 
     Raises:
         FileNotFoundError: If the file does not exist.
         ValueError: If it is damaged, cut short, too large or no image. The message names it.
     """
-    with naming_faults(path), Path(path).open("rb") as stream:
-        if stream.read(4) in TiffImagePlugin.PREFIXES:
-            with tifffile.TiffFile(path) as file:
-                yield _tiff_pages(file, Path(path))
+    with naming_faults(path), contextlib.ExitStack() as opened:
+        reopen: _Opener = functools.partial(Path(path).open, "rb")
+        if in_memory:
+            reopen = functools.partial(io.BytesIO, Path(path).read_bytes())
+        stream = opened.enter_context(reopen())
+        is_tiff = stream.read(4) in TiffImagePlugin.PREFIXES
+        stream.seek(0)
+        if is_tiff:
+            yield _tiff_pages(opened.enter_context(tifffile.TiffFile(stream, name=Path(path).name)), reopen)
         else:
-            with _open_with_pillow(stream) as image:
-                count = getattr(image, "n_frames", 1) if image.format in _FORMATS_WITH_PAGES else 1
-                read = functools.partial(_read_frame, image, Path(path))
-                numbers = range(count) if count > 1 else [None]
-                yield [Page(image.width * image.height, functools.partial(read, number)) for number in numbers]
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = opened.enter_context(Image.open(stream))
+            yield _pillow_pages(image, stream.tell(), reopen)
 
 
 def is_named_like_image(path: Path) -> bool:

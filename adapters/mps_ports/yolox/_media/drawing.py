@@ -15,6 +15,20 @@ def _default_font(_text: str, size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
 
 
+@functools.cache
+def _colour(label: int) -> tuple[int, ...]:
+    return tuple(int(part) for part in matplotlib.colormaps["tab20"](label % 20, bytes=True)[:3])
+
+
+@functools.lru_cache(maxsize=512)
+def _lettering(text: str, font: ImageFont.FreeTypeFont) -> Image.Image:
+    """Return a text as a grey mask with no margin. Setting it takes longer than all the rest of an object's drawing."""
+    left, top, right, bottom = map(int, font.getbbox(text))
+    mask = Image.new("L", (right - left, bottom - top))
+    ImageDraw.Draw(mask).text((-left, -top), text, 255, font)
+    return mask
+
+
 def annotated(
     rgb: np.ndarray,
     objects: Sequence[tuple[Sequence[float], float, int, str]],
@@ -44,15 +58,15 @@ def annotated(
     # The highest score is drawn last, so that it lies on top.
     for box, score, label, name in reversed(objects):
         corners = np.nan_to_num(np.multiply(box, zoom)).clip(0, [last_x, last_y, last_x, last_y]).tolist()
-        colour = tuple(int(part) for part in matplotlib.colormaps["tab20"](label % 20, bytes=True)[:3])
+        colour = _colour(label)
         # A black edge keeps the box visible on a background of its own colour.
         edge = np.add(corners, [-1, -1, 1, 1]).tolist()
         draw.rectangle(edge, outline="black", width=line_width + 2)
         draw.rectangle(corners, outline=colour, width=line_width)
-        caption, font = f"{name} {score:.0%}", font_for(name, max(7 * line_width + 2, 12))
+        caption = _lettering(f"{name} {score:.0%}", font_for(name, max(7 * line_width + 2, 12)))
         # The caption starts at the box's top left corner, or further in if it would run off the image.
-        _, margin, right, bottom = draw.textbbox((0, 0), caption, font)
-        start = max(min(corners[0], image.width - right), 0), max(min(corners[1], image.height - bottom), 0) - margin
-        draw.rectangle(draw.textbbox(start, caption, font), fill=colour)
-        draw.text(start, caption, "black", font)
+        left = max(min(int(corners[0]), image.width - caption.width), 0)
+        top = max(min(int(corners[1]), image.height - caption.height), 0)
+        draw.rectangle((left, top, left + caption.width, top + caption.height), fill=colour)
+        draw.bitmap((left, top), caption, "black")
     return image

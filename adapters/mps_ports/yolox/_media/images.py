@@ -1,7 +1,6 @@
 """Read images as RGB pixels, and turn those into the network's input."""
 
 import os
-from collections.abc import Iterator
 
 import cv2
 import numpy as np
@@ -10,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..._core.images.faults import naming_faults
-from ..._core.images.pictures import check_size, from_pillow, open_pages
+from ..._core.images.pictures import Page, check_size, from_pillow, open_pages
 from .depth import to_eight_bits
 
 FilePath = str | os.PathLike[str]
@@ -19,6 +18,19 @@ ImageSource = FilePath | Image.Image | np.ndarray | Tensor
 _OVERSHOOT = 0.25
 # The grey with which upstream fills the part of the input that the image does not cover.
 _PADDING = 114
+
+
+def _contiguous(rgb: np.ndarray) -> np.ndarray:
+    """Return RGB pixels row by row. OpenCV turns and mirrors a photo several times faster than NumPy copies it."""
+    if rgb.flags.c_contiguous:
+        return rgb
+    row_step, column_step, _ = rgb.strides
+    stored = rgb[:: -1 if row_step < 0 else 1, :: -1 if column_step < 0 else 1]
+    is_turned = stored.swapaxes(0, 1).flags.c_contiguous
+    stored = cv2.transpose(stored.swapaxes(0, 1)) if is_turned else np.ascontiguousarray(stored)
+    if min(row_step, column_step) >= 0:
+        return stored
+    return cv2.flip(stored, 1 if row_step >= 0 else 0 if column_step >= 0 else -1)
 
 
 def _from_array(pixels: np.ndarray, white_is_zero: bool = False) -> np.ndarray:
@@ -33,7 +45,7 @@ def _from_array(pixels: np.ndarray, white_is_zero: bool = False) -> np.ndarray:
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if pixels.itemsize == 2:
         pixels = to_eight_bits(pixels, white_is_zero=white_is_zero)
-    return np.ascontiguousarray(pixels)
+    return _contiguous(pixels)
 
 
 def _from_tensor(pixels: Tensor) -> np.ndarray:
@@ -47,6 +59,17 @@ def _from_tensor(pixels: Tensor) -> np.ndarray:
             raise ValueError("a tensor of floats must be from 0 to 1: scale it, and do not normalise it")
         pixels = (255 * pixels.float().clamp(0, 1)).round().to(torch.uint8)
     return _from_array((pixels.permute(1, 2, 0) if pixels.dim() == 3 else pixels).numpy())
+
+
+def read_page(page: Page) -> np.ndarray:
+    """Return the pixels of an open file's page, as ``read_rgb`` gives them."""
+    return _from_array(*page.read())
+
+
+def require_one_page(pages: list[Page]) -> None:
+    """Raise an error for ``open_pages`` to name, if the file has several pages."""
+    if len(pages) > 1:
+        raise ValueError(f"it has {len(pages)} pages, and not one. Detector.stream and yolox-demo take them all")
 
 
 def read_rgb(source: ImageSource) -> np.ndarray:
@@ -69,11 +92,8 @@ def read_rgb(source: ImageSource) -> np.ndarray:
     """
     if isinstance(source, str | os.PathLike):
         with open_pages(source) as pages:
-            if len(pages) > 1:
-                raise ValueError(
-                    f"it has {len(pages)} pages, and not one. Detector.stream and yolox-demo take them all"
-                )
-            return _from_array(*pages[0].read())
+            require_one_page(pages)
+            return read_page(pages[0])
     with naming_faults("the image"):
         if isinstance(source, np.ndarray):
             return _from_array(source)
@@ -84,28 +104,30 @@ def read_rgb(source: ImageSource) -> np.ndarray:
     raise TypeError(f"An image must be a path, a PIL image, a NumPy array or a tensor, not {type(source).__name__}.")
 
 
-def read_pages(path: FilePath) -> Iterator[tuple[int | None, np.ndarray]]:
-    """Yield each page's number, from 0, and its pixels as ``read_rgb`` gives them. An only page has the number None."""
-    with open_pages(path) as pages:
-        for number, page in enumerate(pages):
-            yield number if len(pages) > 1 else None, _from_array(*page.read())
+def scaled_to_fit(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Scale an image to fit a height and width, as upstream does. A side that would vanish keeps one pixel."""
+    height, width = rgb.shape[:2]
+    ratio = min(size[0] / height, size[1] / width)
+    return cv2.resize(rgb, (max(int(width * ratio), 1), max(int(height * ratio), 1)), interpolation=cv2.INTER_LINEAR)
 
 
-def letterbox(rgb: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, tuple[float, float]]:
+def letterbox(
+    rgb: np.ndarray, size: tuple[int, int], full_size: tuple[int, int] | None = None
+) -> tuple[np.ndarray, tuple[float, float]]:
     """Scale an image to fit the network's input, and pad it on the right and at the bottom, as upstream does.
 
     Args:
         rgb: An array of uint8 and shape ``(height, width, 3)``.
         size: The height and width of the network's input.
+        full_size: The image's own height and width, if ``rgb`` comes from ``scaled_to_fit``.
 
     Returns:
         The BGR input, of uint8 and shape ``(3, *size)``, and the factors by which x and y were scaled. The two differ
         only for an image so thin that one side would shrink to nothing. That side keeps one pixel.
     """
-    height, width = rgb.shape[:2]
+    height, width = full_size or rgb.shape[:2]
     ratio = min(size[0] / height, size[1] / width)
-    rows, columns = max(int(height * ratio), 1), max(int(width * ratio), 1)
-    resized_bgr = cv2.resize(rgb, (columns, rows), interpolation=cv2.INTER_LINEAR)[..., ::-1]
     canvas = np.full((3, *size), _PADDING, np.uint8)
-    canvas[:, :rows, :columns] = resized_bgr.transpose(2, 0, 1)
+    for plane, values in zip(canvas[::-1], cv2.split(rgb if full_size else scaled_to_fit(rgb, size)), strict=True):
+        plane[: values.shape[0], : values.shape[1]] = values
     return canvas, (max(ratio, 1 / width), max(ratio, 1 / height))

@@ -1,4 +1,4 @@
-"""Read and write video as RGB frames."""
+"""Read and write video."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -29,6 +29,7 @@ class Video:
     Attributes:
         frame_rate: Frames per second, or 30 if the file gives no sensible rate.
         length: The number of frames that the file declares. It can be an estimate, and is 0 if unknown.
+        area: The number of pixels in a frame.
 
     Raises:
         ValueError: If the first frame cannot be read.
@@ -43,9 +44,10 @@ class Video:
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.frame_rate = rate if 0 < rate < 1000 else 30.0
         self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+        self.area = self._first_frame.size // 3
 
-    def frames(self) -> Iterator[np.ndarray]:
-        """Yield each frame as an RGB array of shape ``(height, width, 3)``, and then close the file.
+    def bgr_frames(self) -> Iterator[np.ndarray]:
+        """Yield each frame as a BGR array of shape ``(height, width, 3)``, and then close the file.
 
         Raises:
             ValueError: After the last frame that can be read, if the file is cut short or damaged.
@@ -53,7 +55,7 @@ class Video:
         readable, frame, count = True, self._first_frame, 0
         try:
             while readable:
-                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+                yield frame
                 count += 1
                 readable, frame = self._capture.read()
             if count < self.length and any(self._capture.grab() for _ in range(_FURTHER_ATTEMPTS)):
