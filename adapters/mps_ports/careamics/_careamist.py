@@ -127,10 +127,12 @@ class CAREamistMPS(CAREamist):
             files, keeps_channels = files_in(pred_data, data_type), channels in (None, "all")
             # CARE's results are on the scale of its targets, which the input's calibration does not describe.
             keeps_scale = self.config.algorithm_config.algorithm != "care"
-            writer = TiffWriter(
+            with TiffWriter(
                 files, folder, options.get("output_axes"), keeps_channels=keeps_channels, keeps_scale=keeps_scale
-            )
-            options = options | {"write_type": "custom", "write_extension": EXTENSION, "write_func": writer}
+            ) as writer:
+                options = options | {"write_type": "custom", "write_extension": EXTENSION, "write_func": writer}
+                super().predict_to_disk(pred_data, **options)
+            return
         has_target = options.get("pred_data_target") is not None
         if data_type == "zarr" and write_type in (None, "zarr") and as_paths(pred_data) and not has_target:
             # Within one call, upstream writes two successive arrays of the same name into the first one's result.

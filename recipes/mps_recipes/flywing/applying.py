@@ -1,12 +1,17 @@
 """Denoise further stacks with a model that an earlier run trained."""
 
+import contextlib
+import functools
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from careamics.careamist import load_config_from_checkpoint
 
+from mps_ops.runtime import map_ahead
 from mps_ports.careamics import CAREamistMPS
 from mps_ports.support import first_few
 
@@ -16,6 +21,10 @@ from . import brightness, data, plots, tiff, tutorial
 OUTPUTS = (tutorial.DENOISED_FOLDER,)
 _PLOT = "before_and_after"
 _MAX_SCALE_FACTOR = 10
+# While one stack is denoised, the next is read and the last is written, unless two would have more bytes than this.
+_MAX_BYTES_IN_TURN = 2**28
+# What fails one stack, and not the others.
+_FAULTS = (ValueError, MemoryError, FloatingPointError)
 
 
 def _is_on_another_scale(sample: np.ndarray, mean: float, deviation: float) -> bool:
@@ -96,27 +105,81 @@ def _find_stacks(run: Run, path: Path) -> dict[Path, Path]:
     raise ValueError(f"There are no TIFF files in {path}.")
 
 
-def _denoise_file(
-    run: Run, denoiser: Denoiser, name: Path, stack: tiff.Stack, named_channels: list[int], *, is_first: bool
-) -> dict[str, object]:
+class _Work(NamedTuple):
+    """A stack on its way through the steps, with the channels to denoise and then their result."""
+
+    stack: tiff.Stack
+    channels: list[int]
+    denoised: np.ndarray = np.empty(0)
+
+
+# The name of a result, with its work so far or with what has ended it.
+_Named = tuple[Path, _Work | Exception]
+
+
+def _read(denoiser: Denoiser, inputs: dict[Path, Path], axes: str | None, channels: list[int]) -> Iterator[_Named]:
+    """Yield the checked stacks, which a thread reads one ahead."""
+    # The files of an OME set hold one image, which is denoised once.
+    read_files: set[Path] = set()
+
+    def read(name: Path) -> _Named | None:
+        if inputs[name].resolve() in read_files:
+            return None
+        try:
+            stack, _ = data.load(inputs[name], axes, quick=False)
+            read_files.update(stack.files)
+            chosen = denoiser.choose_channels(stack, channels)
+            brightness.replace_hot_pixels(stack.voxels, chosen)
+            denoiser.require_same_scale(stack, chosen)
+        except _FAULTS as error:
+            return name, error
+        return name, _Work(stack, chosen)
+
+    def share(name: Path) -> float:
+        return inputs[name].stat().st_size / _MAX_BYTES_IN_TURN if inputs[name].exists() else 0
+
+    return filter(None, map_ahead(read, inputs, share=share, threads=1))
+
+
+def _denoise(run: Run, denoiser: Denoiser, stacks: Iterable[_Named]) -> Iterator[_Named]:
+    """Yield the stacks with their results. The first sets earlier results aside, and is plotted."""
+    is_first = True
+    for name, work in stacks:
+        if isinstance(work, _Work):
+            try:
+                work = work._replace(denoised=denoiser.denoise(work.stack, work.channels))
+            except _FAULTS as error:
+                work = error
+        if is_first and isinstance(work, _Work):
+            is_first = False
+            run.folder.set_aside_results(OUTPUTS)
+            with run.figures(f"{tutorial.DENOISED_FOLDER}/{_PLOT}"):
+                plots.before_and_after(work.stack.voxels[0], work.denoised[0], work.channels)
+        yield name, work
+        del work
+
+
+def _share(named: _Named) -> float:
+    return named[1].denoised.nbytes / _MAX_BYTES_IN_TURN if isinstance(named[1], _Work) else 0
+
+
+def _write(run: Run, named: _Named) -> tuple[Path, dict[str, object] | Exception]:
     """Write the result of one stack, and return its entry for ``metrics.json``."""
-    channels = denoiser.choose_channels(stack, named_channels)
-    brightness.replace_hot_pixels(stack.voxels, channels)
-    denoiser.require_same_scale(stack, channels)
-    denoised = denoiser.denoise(stack, channels)
-    if is_first:
-        run.folder.set_aside_results(OUTPUTS)
-    with run.file(tutorial.DENOISED_FOLDER / name) as path:
-        tiff.write(path, stack._replace(voxels=denoised))
-    if is_first:
-        with run.figures(f"{tutorial.DENOISED_FOLDER}/{_PLOT}"):
-            plots.before_and_after(stack.voxels[0], denoised[0], channels)
+    name, work = named
+    if isinstance(work, Exception):
+        return name, work
+    stack, channels, denoised = work
+    try:
+        with run.file(tutorial.DENOISED_FOLDER / name) as path:
+            tiff.write(path, stack._replace(voxels=denoised))
+    except _FAULTS as error:
+        return name, error
     contrasts = brightness.contrasts(stack.voxels, denoised, channels)
     numbers = [channel + 1 for channel in channels]
     entry: dict[str, object] = {"axes": stack.axes, "denoised_channels": numbers, "contrast": contrasts}
     if fault := brightness.fault(contrasts, channels):
-        return entry | {"error": f"{fault} Train a model on a stack like this one, or for more --epochs."}
-    return entry
+        entry["error"] = f"{fault} Train a model on a stack like this one, or for more --epochs."
+    return name, entry
 
 
 def main(run: Run, model: Path, path: Path, axes: str | None, named_channels: list[int]) -> None:
@@ -134,25 +197,17 @@ def main(run: Run, model: Path, path: Path, axes: str | None, named_channels: li
     """
     inputs = _find_stacks(run, path)
     entries: dict[str, dict[str, object]] = {}
-    # The files of an OME set hold one image, which is denoised once.
-    read_files: set[Path] = set()
     with tempfile.TemporaryDirectory() as work_dir, tutorial.without_advice(), run.step("Denoise"):
         denoiser = Denoiser(run, model, Path(work_dir))
-        for name, file in run.progress(inputs.items(), "Denoising", unit="stack"):
-            if file.resolve() in read_files:
-                continue
-            is_first = not any("axes" in entry for entry in entries.values())
-            try:
-                stack, _ = data.load(file, axes, quick=False)
-                read_files |= stack.files
-                entry = _denoise_file(run, denoiser, name, stack, named_channels, is_first=is_first)
-            except (ValueError, MemoryError, FloatingPointError) as error:
-                if len(inputs) == 1:
-                    raise
-                entry = {"error": str(error)}
-            entries[name.as_posix()] = entry
-            if "error" in entry:
-                run.say(f"{name}: {entry['error']}")
+        denoised = _denoise(run, denoiser, _read(denoiser, inputs, axes, named_channels))
+        written = map_ahead(functools.partial(_write, run), denoised, 2, share=_share, threads=1)
+        with contextlib.closing(written):
+            for name, result in run.progress(written, "Denoising", total=len(inputs), unit="stack"):
+                if isinstance(result, Exception) and len(inputs) == 1:
+                    raise result
+                entry = entries[name.as_posix()] = {"error": str(result)} if isinstance(result, Exception) else result
+                if "error" in entry:
+                    run.say(f"{name}: {entry['error']}")
     if not any("axes" in entry for entry in entries.values()):
         raise ValueError(f"None of the stacks in {path} could be denoised.")
     failed = [name for name, entry in entries.items() if "error" in entry]

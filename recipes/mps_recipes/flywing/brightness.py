@@ -4,6 +4,7 @@ In training, BatchNorm takes its statistics from two patches, and in prediction 
 with both empty and bright patches, these differ so much that the result's contrast can be off by half.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -48,10 +49,17 @@ class FreezeBatchNorm(Callback):
         self._is_frozen = checkpoint.get("batch_norm_is_frozen", checkpoint["epoch"] >= 3)
 
 
+@functools.lru_cache(maxsize=2)
+def _places(size: int) -> np.ndarray:
+    """Return random flat indices. They are sorted, because memory is read fastest in order."""
+    return np.sort(np.random.default_rng(0).integers(size, size=_SAMPLED_VOXELS))
+
+
 def sample(voxels: np.ndarray) -> np.ndarray:
     """Return a random sample of the values, from the same places in all arrays of one shape."""
-    places = np.random.default_rng(0).integers(voxels.size, size=_SAMPLED_VOXELS)
-    return voxels[np.unravel_index(places, voxels.shape)].astype(float)
+    places = _places(voxels.size)
+    values = voxels.take(places) if voxels.flags.c_contiguous else voxels[np.unravel_index(places, voxels.shape)]
+    return values.astype(float)
 
 
 def replace_hot_pixels(voxels: np.ndarray, channels: list[int]) -> None:

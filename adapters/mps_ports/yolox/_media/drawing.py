@@ -23,7 +23,7 @@ def _colour(label: int) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=512)
 def _lettering(text: str, font: ImageFont.FreeTypeFont) -> Image.Image:
     """Return a text as a grey mask with no margin. Setting it takes longer than all the rest of an object's drawing."""
-    left, top, right, bottom = map(int, font.getbbox(text))
+    left, top, right, bottom = map(int, ImageDraw.Draw(Image.new("L", (1, 1))).textbbox((0, 0), text, font))
     mask = Image.new("L", (right - left, bottom - top))
     ImageDraw.Draw(mask).text((-left, -top), text, 255, font)
     return mask

@@ -1,11 +1,15 @@
 """Folders, TIFF files and OME-Zarr stores as people save them, through ``train`` and ``predict_to_disk``."""
 
+import pickle
+import threading
+
 import numpy as np
 import pytest
 import tifffile
 import zarr
 
 from mps_ports.careamics import CAREamistMPS
+from mps_ports.careamics._prediction.writing import TiffWriter
 from stacks import configuration, image
 
 VOXELS = image(8, 16, 20).round()
@@ -57,6 +61,21 @@ def test_each_result_has_the_form_of_its_input(careamist, expected, tmp_path):
         assert (file.shaped_metadata[0]["sample"], file.pages.first.resolution) == ("wing", (2, 2))
     with pytest.raises(FileExistsError):
         careamist.predict_to_disk(folder / "c.tif", prediction_dir=tmp_path / "out", **ZYX)
+
+
+def test_a_result_is_written_while_the_next_is_predicted_and_no_error_is_lost(tmp_path, monkeypatch):
+    sources, write, may_write = [tmp_path / "a.tif", tmp_path / "gone.tif"], TiffWriter._write, threading.Event()
+    tifffile.imwrite(sources[0], VOXELS)
+    monkeypatch.setattr(TiffWriter, "_write", lambda *arguments: may_write.wait(30) and write(*arguments))
+    writer = TiffWriter(sources, tmp_path / "out", None, keeps_channels=True, keeps_scale=True).__enter__()
+    writer(tmp_path / "out/a.tiff", VOXELS)
+    assert not (tmp_path / "out").exists()
+    may_write.set()
+    writer(tmp_path / "out/gone.tiff", VOXELS)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/a.tiff"), VOXELS)
+    with pytest.raises(FileNotFoundError, match=r"gone\.tif"):
+        writer.__exit__(None, None, None)
+    assert isinstance(pickle.loads(pickle.dumps(writer)), TiffWriter)
 
 
 @pytest.mark.filterwarnings("ignore:.*Batch normalization is used")
