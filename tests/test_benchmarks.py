@@ -130,6 +130,35 @@ def test_a_table_takes_each_case_from_one_run_and_prefers_the_slice(script):
         tables.Table("demo", "demo.py", columns, only=["a", "c"])(rows)
 
 
+def test_the_jobs_go_on_after_a_failure_and_are_sorted_by_gain(script, tmp_path, monkeypatch, capsys):
+    bench = script("bench_jobs")
+    seconds = {"stock": 6, "port": 1, "run": 3}
+
+    def side(folder, settings, timeout):
+        if settings["way"] == "patch":
+            raise RuntimeError("It broke.")
+        return [(bench.WHOLE, seconds[settings["way"]] + 2, "s"), (bench.AFTER_IMPORTS, seconds[settings["way"]], "s")]
+
+    monkeypatch.setattr(bench, "in_new_process", side)
+    monkeypatch.setattr(bench, "stock_side", lambda job: "stock")
+    monkeypatch.setattr(sys, "argv", ["bench_jobs.py", "--tiny", "--csv", str(tmp_path / "a.csv"), "neighbours"])
+    with pytest.raises(RuntimeError, match=r"These failed:\n.*neighbours.* \| patch"):
+        bench.main()
+    rows = [line.split()[:7] for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert rows == [
+        ["2.00", "6.0", "3.0", "1.60", "8.0", "5.0", "run"],
+        ["6.00", "6.0", "1.0", "2.67", "8.0", "3.0", "port"],
+    ]
+    assert len(script("_results").read(tmp_path / "a.csv")) == 6
+
+
+def test_there_is_a_job_for_every_recipe_and_port(script):
+    recipes, jobs = pytest.importorskip("mps_recipes._cli").app, script("jobs.table").JOBS.values()
+    commands = {command.callback.__name__.replace("_", "-") for command in recipes.registered_commands}
+    assert {job.command.split()[0] for job in jobs if job.command} == commands
+    assert {job.port for job in jobs if {"patch", "run"} <= set(job.ways)} == set(PORTS)
+
+
 def test_the_tables_are_current(script):
     report, rows = script("report"), script("_results").read()
     for page in report.PAGES:
