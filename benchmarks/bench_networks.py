@@ -115,7 +115,7 @@ def yolox_step(run: Run, side: str) -> Side:
     (model, config), batch = yolox_model(run, side, "yolox_nano"), 2 if run.tiny else 8
     with tempfile.TemporaryDirectory() as scratch:
         data = Images(shapes.write(Path(scratch), "val2017", batch, 0), config.input_size, "val")
-        images, labels = next(iter(Batches(data, config, batch).epoch((0, 0), mosaic=True)))
+        images, labels = next(iter(Batches(data, config, batch).of_epochs([((0, 0), True)])))
     works = bench_yolox.training(model, images.to(run.device).float(), labels.to(run.device), side == PORT)
     # The loss changes its shapes with the labels, and would be compiled again and again.
     compile_if_asked(run, side, model.backbone)

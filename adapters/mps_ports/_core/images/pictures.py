@@ -188,9 +188,11 @@ def open_pages(path: str | os.PathLike[str], *, in_memory: bool = False) -> Iter
         ValueError: If it is damaged, cut short, too large or no image. The message names it.
     """
     with naming_faults(path), contextlib.ExitStack() as opened:
-        reopen: _Opener = functools.partial(Path(path).open, "rb")
-        if in_memory:
-            reopen = functools.partial(io.BytesIO, Path(path).read_bytes())
+        content = Path(path).read_bytes() if in_memory else None
+
+        def reopen() -> IO[bytes]:
+            return Path(path).open("rb") if content is None else io.BytesIO(content)
+
         stream = opened.enter_context(reopen())
         is_tiff = stream.read(4) in TiffImagePlugin.PREFIXES
         stream.seek(0)
