@@ -75,7 +75,7 @@ def _as_list(value: Any) -> list[Tensor]:
 def _collective(stock: Method, /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     targets, sources = (_as_list(given.get(name)) for name in _COLLECTIVES[stock.__name__])
-    if not (any(tensor.is_mps for tensor in targets + sources) and _is_alone(given.get("group"))):
+    if not _is_alone(given.get("group")):
         return stock(*args, **kwargs)
     has_other_rank = any(given.get(name) for name in ("src", "dst", "group_src", "group_dst"))
     if has_other_rank or [tensor.numel() for tensor in targets] != [tensor.numel() for tensor in sources]:
@@ -148,7 +148,7 @@ def _init_parallel(stock: Method, parallel: DistributedDataParallel, /, *args: A
     for device in given.get("device_ids") or ():
         check_only_gpu("DistributedDataParallel()", device)
     device_ids = given.get("device_ids")
-    given.update(module=_placeholder(), device_ids=None, output_device=None)
+    given.update(module=_placeholder(), device_ids=None, output_device=None, init_sync=False)
     stock(*call.args, **call.kwargs)
     parallel.module, parallel.device = module, torch.device("mps", 0)
     parallel.device_ids, parallel.output_device = ([0], 0) if device_ids else (None, None)

@@ -41,7 +41,7 @@ def test_collectives_copy_their_input_and_never_wait(group, simulate):
         dist.all_gather([outs[0], outs[1]], x)
 
 
-def test_objects_and_cpu_tensors_go_through_gloo(group):
+def test_objects_and_cpu_tensors_are_gathered_too(group):
     gathered, total = [None], torch.ones(2)
     dist.all_gather_object(gathered, {"loss": 1.5})
     dist.all_reduce(total)

@@ -13,6 +13,8 @@ from .._upstream.scvi_tools import forget_probes
 from . import devices, differential_expression, inference, likelihoods
 
 _is_patched = False
+# The patches and the running methods that hold the safe operators.
+_users = 0
 _is_in_our_method = contextvars.ContextVar("is_in_our_method", default=False)
 _are_wrappers_installed, _installing = False, threading.Lock()
 
@@ -23,11 +25,19 @@ def _table() -> list[Change]:
     return [row for part in parts for row in part.table()]
 
 
+def _count_users(step: int) -> None:
+    """Only the first and the last user make scvi-tools probe again, since a probe in a step would spoil its trace."""
+    global _users
+    _users += step
+    if _users == max(step, 0):
+        forget_probes()
+
+
 @change
 def _operators(undo: contextlib.ExitStack) -> None:
-    undo.callback(forget_probes)
+    _count_users(1)
+    undo.callback(_count_users, -1)
     undo.enter_context(safe_operators())
-    forget_probes()
 
 
 def shared_changes() -> Change:
