@@ -4,15 +4,15 @@ Usage: python benchmarks/bench_search.py [--laptop]
 
 Each kind of cloud is searched at two sizes, ten times apart, and a sample of each result is compared with brute force.
 The radius holds about 20 points. On the CPU both sides have four threads, as a laptop has. SciPy's time is that of
-building its tree and of `query` or `query_ball_point`, without making edges of the result. It takes seconds for the
-larger size, so there only the uniform cloud is timed on the CPU.
+building its tree and of `query` or `query_ball_point`, without making edges of the result. That takes seconds for a
+million points, so the CPU's sizes are a tenth of the GPU's, and only one search there has the full size.
 """
 
 import functools
 import math
 import sys
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +63,10 @@ def make_cloud(kind: str, count: int) -> Cloud:
     return Cloud(points, batch, radius)
 
 
+def describe(name: str, kind: str, count: int) -> str:
+    return f"`{name}`, {count:,} points, {kind}"
+
+
 def graph(name: str, cloud: Cloud) -> Tensor:
     """Return the edges of PyG's function ``name``, with the queries in the first row."""
     if name == "knn_graph":
@@ -97,17 +101,19 @@ def check(name: str, cloud: Cloud, edges: Tensor) -> None:
             raise AssertionError(f"{name} gives point {query} other neighbours than brute force does.")
 
 
-def megabytes(work: Callable[[], Tensor], device: torch.device) -> float:
-    """Return the peak memory of work and its result. On the CPU, that is NumPy's arrays and the result."""
-    if device.type != "cpu":
-        return peak_bytes(work, device) / 1e6
+def checked_megabytes(name: str, cloud: Cloud) -> float:
+    """Check a search's result, and return its peak memory. On the CPU, that is NumPy's arrays and the result."""
     tracemalloc.start()
-    result_bytes, (_, peak) = work().nbytes, tracemalloc.get_traced_memory()
+    edges, (_, peak) = graph(name, cloud), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return (peak + result_bytes) / 1e6
+    check(name, cloud, edges)
+    if edges.device == CPU:
+        return (peak + edges.nbytes) / 1e6
+    del edges
+    return peak_bytes(functools.partial(graph, name, cloud), cloud.points.device) / 1e6
 
 
-def growth(figures: list[float], label: str, target: float) -> bool:
+def growth(figures: Sequence[float], label: str, target: float) -> bool:
     """Print and return whether ten times the points cost at most ``target`` times as much."""
     ratio = figures[1] / figures[0]
     return verdict(f"  {label} grows {ratio:.3g} times. The limit of {target} over that", target / ratio, 1)
@@ -116,12 +122,10 @@ def growth(figures: list[float], label: str, target: float) -> bool:
 def on_the_gpu(run: Run, name: str, kind: str, sizes: tuple[int, int]) -> list[bool]:
     times, memory = [], []
     for count in sizes:
-        cloud, case = make_cloud(kind, count).to(run.device), f"`{name}`, {count:,} points, {kind}"
-        work = functools.partial(graph, name, cloud)
-        check(name, cloud, work())
-        time = milliseconds(work, run.device, calls=1, rounds=1 if run.tiny else 2)
+        cloud, case = make_cloud(kind, count).to(run.device), describe(name, kind, count)
+        memory.append(run.record("search", case, "port", "memory", checked_megabytes(name, cloud), "MB"))
+        time = milliseconds(functools.partial(graph, name, cloud), run.device, calls=1, rounds=1 if run.tiny else 2)
         times.append(run.record("search", case, "port", "time", time, "ms"))
-        memory.append(run.record("search", case, "port", "memory", megabytes(work, run.device), "MB"))
     return [
         verdict(f"  {TARGET_MILLISECONDS} ms over the time", TARGET_MILLISECONDS / times[1], 1),
         growth(times, "Time", TARGET_TIME_GROWTH),
@@ -129,15 +133,26 @@ def on_the_gpu(run: Run, name: str, kind: str, sizes: tuple[int, int]) -> list[b
     ]
 
 
-def on_the_cpu(run: Run, name: str, kind: str, count: int) -> bool:
-    cloud, case, found = make_cloud(kind, count), f"`{name}`, {count:,} points, {kind}", []
+def against_scipy(run: Run, name: str, cloud: Cloud, case: str) -> tuple[float, bool]:
+    """Time both sides on the CPU. Return our time, and whether it meets the target."""
+    found = []
     sides = {"port": lambda: found.append(graph(name, cloud)), "SciPy": lambda: with_scipy(name, cloud)}
-    times = {
-        side: run.record("search-cpu", case, side, "time", seconds(work, CPU) * 1e3, "ms", CPU)
+    ours, theirs = (
+        run.record("search-cpu", case, side, "time", seconds(work, CPU) * 1e3, "ms", CPU)
         for side, work in sides.items()
-    }
+    )
     check(name, cloud, found[0])
-    return verdict("  SciPy's time over ours", times["SciPy"] / times["port"], 1 / TARGET_OVER_SCIPY)
+    return ours, verdict("  SciPy's time over ours", theirs / ours, 1 / TARGET_OVER_SCIPY)
+
+
+def on_the_cpu(run: Run, name: str, kind: str, sizes: tuple[int, int]) -> list[bool]:
+    results, memory = [], []
+    for count in sizes:
+        cloud, case = make_cloud(kind, count), describe(name, kind, count)
+        memory.append(run.record("search-cpu", case, "port", "memory", checked_megabytes(name, cloud), "MB", CPU))
+        results.append(against_scipy(run, name, cloud, case))
+    times, met = zip(*results, strict=True)
+    return [*met, growth(times, "Time", TARGET_TIME_GROWTH), growth(memory, "Memory", TARGET_MEMORY_GROWTH)]
 
 
 def sampling(run: Run, kind: str, sizes: tuple[int, int]) -> bool:
@@ -151,7 +166,7 @@ def sampling(run: Run, kind: str, sizes: tuple[int, int]) -> bool:
 
 def main() -> None:
     run = Run(argument_parser(__doc__).parse_args())
-    sizes, names = (160, 320) if run.tiny else (100_000, 1_000_000), ("knn_graph", "radius_graph")
+    sizes, names = (200, 400) if run.tiny else (100_000, 1_000_000), ("knn_graph", "radius_graph")
     run.note = f"The input is generated, k is {K}, and the radius holds about {IN_RADIUS} points. "
     run.note += f"The peer is SciPy {scipy.__version__}."
     met = [each for kind in KINDS for name in names for each in on_the_gpu(run, name, kind, sizes)]
@@ -161,8 +176,10 @@ def main() -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(THREADS)
     try:
-        cases = [(kind, sizes[0]) for kind in KINDS] + [("uniform", sizes[1])]
-        met += [on_the_cpu(run, name, kind, count) for kind, count in cases for name in names]
+        cpu_sizes = sizes if run.tiny else (sizes[0] // 10, sizes[0])
+        met += [each for kind in KINDS for name in names for each in on_the_cpu(run, name, kind, cpu_sizes)]
+        full_size = make_cloud("uniform", sizes[1]), describe("knn_graph", "uniform", sizes[1])
+        met.append(against_scipy(run, "knn_graph", *full_size)[1])
     finally:
         torch.set_num_threads(threads)
     sys.exit(not all(met))

@@ -33,13 +33,9 @@ _MAX_SIMD_GROUPS = 8
 _REGISTER_CAPACITY = {"fps_small": 1024, "fps_medium": 4096}
 # The points in one block of fps_large. It must equal kBlock in fps.metal.
 _BLOCK_SIZE = 128
-# The points in the blocks of one region of fps_large, for all SIMD groups together.
-_REGION_SIZE = _MAX_SIMD_GROUPS * _SIMD_WIDTH * _BLOCK_SIZE
-# From this many samples of a cloud on, a k-d tree's order repays its sorts. One sort by Morton code is cheaper, but its
-# grid is too coarse for tight clusters, in which each step then visits every point.
-_MIN_SAMPLES_FOR_TREE = 4096
-# On the CPU, SciPy's tree is faster for a cloud with this many points and samples.
-_MIN_POINTS_FOR_SCIPY, _MIN_SAMPLES_FOR_SCIPY = 8192, 128
+# From this many points and samples of a cloud on, a k-d tree repays its making. On a GPU, one sort by Morton code is
+# cheaper, but its grid is too coarse for tight clusters, in which each step then visits every point.
+_MIN_POINTS_FOR_TREE, _MIN_SAMPLES_FOR_TREE = 20_000, 1024
 # The most cloud starts that the inspection lists. With its three flags, the report has 512 entries.
 _MAX_STARTS = 509
 # The coordinates that one threadgroup may visit in one launch, which keeps the launch short for macOS's watchdog.
@@ -69,6 +65,10 @@ def _ceil_div(numerator: int, denominator: int) -> int:
 def _block_slots(size: int) -> int:
     """Return a cloud's number of blocks, rounded up to an equal number for each SIMD group."""
     return _ceil_div(size, _MAX_SIMD_GROUPS * _BLOCK_SIZE) * _MAX_SIMD_GROUPS
+
+
+def _repays_tree(plan: _CloudPlan) -> bool:
+    return plan.size >= _MIN_POINTS_FOR_TREE and plan.samples >= _MIN_SAMPLES_FOR_TREE
 
 
 def _counts_by_ratio(sizes: list[int], ratios: Sequence[float]) -> list[int]:
@@ -148,7 +148,7 @@ def _sample_plain(points: Tensor, plans: list[_CloudPlan], random: Tensor, out: 
 
 def _sample_without_kernels(clouds: Clouds, plans: list[_CloudPlan], random: Tensor, out: Tensor) -> None:
     """Fill ``out``: with SciPy for each large cloud that it can serve, and in plain torch for the others."""
-    large = {plan for plan in plans if plan.size >= _MIN_POINTS_FOR_SCIPY and plan.samples >= _MIN_SAMPLES_FOR_SCIPY}
+    large = set(filter(_repays_tree, plans))
     if large and fits_scipy(clouds):
         from .. import scipy_trees  # The base install has no SciPy.
 
@@ -192,12 +192,6 @@ def _morton_keys(points: Tensor, all_plans: list[_CloudPlan]) -> Tensor:
     return keys
 
 
-def _repays_tree(clouds: Clouds, plans: list[_CloudPlan]) -> bool:
-    """Return whether the points should be put in a k-d tree's order."""
-    is_long = any(plan.size > _REGION_SIZE and plan.samples >= _MIN_SAMPLES_FOR_TREE for plan in plans)
-    return is_long and clouds.dim <= MAX_TREE_DIM and TREE_GATE.is_open(clouds.points.device)
-
-
 def _launch_ranges(plans: list[_CloudPlan], dim: int, in_tree_order: bool) -> Iterator[tuple[int, int]]:
     """Yield the first step of each launch of fps_large, and the step after its last.
 
@@ -221,8 +215,9 @@ def _sample_in_blocks(
     """Sample the clouds in ``plans`` with fps_large, whose buffers carry its state from one launch to the next."""
     points, dim, device = clouds.points, clouds.dim, clouds.points.device
     library = _THREE_D_LIBRARY if dim == 3 else _ANY_DIM_LIBRARY
-    if in_tree_order := _repays_tree(clouds, plans):
-        sorted_points, keys = sort_into_cells(clouds, _BLOCK_SIZE)
+    in_tree_order = any(map(_repays_tree, plans)) and dim <= MAX_TREE_DIM and TREE_GATE.is_open(device)
+    if in_tree_order:
+        sorted_points, keys = sort_into_cells(clouds, _BLOCK_SIZE, max(plan.size for plan in plans))
         order = keys.long()
     else:
         keys = _morton_keys(points, all_plans)

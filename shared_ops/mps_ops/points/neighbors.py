@@ -105,7 +105,7 @@ def _search(points: Clouds, queries: Clouds, search: Search) -> Tensor:
     if points.count and queries.count:
         if points.points.dtype == torch.float32 and GATE.is_open(points.points.device):
             return _with_kernels(points, queries, search, _reach(points, queries))
-        if search.max_neighbors and scipy_search.is_faster(points, queries):
+        if search.max_neighbors and scipy_search.is_faster(points, queries, search):
             return scipy_search.find_edges(points, queries, search)
     return plain_neighbors.find_edges(points, queries, search)
 

@@ -14,8 +14,11 @@ inline uint first_not_below(device const long* batch, Range range, long cloud) {
 }
 
 // Returns the cell of a place: the part of its run of `run` places that is in the same cloud.
-inline Range cell_of(uint place, uint run, device const long* batch, uint count, long has_batch) {
-  Range cell = {place & ~(run - 1), min((place & ~(run - 1)) + run, count)};
+// The runs start at place 0 or, with `by_cloud`, at the cloud's first place.
+inline Range cell_of(uint place, uint run, device const long* batch, uint count, long has_batch, long by_cloud) {
+  const uint origin = has_batch && by_cloud ? first_not_below(batch, {0, place}, batch[place]) : 0;
+  const uint first = place - ((place - origin) & (run - 1));
+  Range cell = {first, min(first + run, count)};
   if (!has_batch) return cell;
   if (batch[cell.first] != batch[place]) cell.first = first_not_below(batch, {cell.first, place}, batch[place]);
   if (batch[cell.stop - 1] != batch[place]) cell.stop = first_not_below(batch, {place, cell.stop}, batch[place] + 1);
@@ -25,11 +28,11 @@ inline Range cell_of(uint place, uint run, device const long* batch, uint count,
 // Writes one point's key in each thread. Sorting by the keys sorts each cell along its widest axis.
 // A cell has 2^`spare_bits` keys for each of its places, so no point leaves its cell, however the floats round.
 kernel void split_keys(device const float* sorted, device const long* batch, device int* keys, constant long& count,
-                       constant long& dimensions, constant long& has_batch, constant long& run,
-                       constant long& spare_bits, uint id [[thread_position_in_grid]]) {
+                       constant long& dimensions, constant long& has_batch, constant long& by_cloud,
+                       constant long& run, constant long& spare_bits, uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
   const uint dim = num_axes(dimensions);
-  const Range cell = cell_of(id, uint(run), batch, uint(count), has_batch);
+  const Range cell = cell_of(id, uint(run), batch, uint(count), has_batch, by_cloud);
   const uint size = cell.stop - cell.first;
 
   float widest = -1.0f, offset = 0.0f;

@@ -43,29 +43,34 @@ inline void stop_walk(thread Progress& progress) { progress.ranking.worst = {-1,
 struct Children {
   uint first;      // the first one's number in its level
   Neighbor bound;  // no point of this lane's child comes before it; the key is INT_MAX once the child is taken
+  bool is_shared;  // whether this lane's child holds points of other clouds too
   uint taken;      // the number of the child that take_next chose last
 };
 
 // Returns the children of `parent`. They are nodes of `height`, which hold 32^height points each.
 inline Children children_of(Walk walk, uint parent, uint height) {
   const uint child = parent * 32 + walk.lane;
-  Children children = {parent * 32, {INT_MAX, 0}, 0};
+  Children children = {parent * 32, {INT_MAX, 0}, false, 0};
   if (child < walk.cloud.first >> (5 * height) || child > (walk.cloud.stop - 1) >> (5 * height)) return children;
   uint node = child;
   for (uint lower = 1; lower < height; ++lower) node += ((walk.count - 1) >> (5 * lower)) + 1;
   const int key = box_key(walk.query, walk.boxes + node, walk.nodes, walk.dim);
   children.bound = {ranking_key(walk, key), uint(walk.lowest[node])};
+  children.is_shared =
+      child << (5 * height) < walk.cloud.first || min((child + 1) << (5 * height), walk.count) > walk.cloud.stop;
   return children;
 }
 
 // Takes the most promising child that is left. Returns false if none can improve the ranking, or no visit is left.
 inline bool take_next(thread Children& children, uint lane, thread Progress& progress) {
-  const Neighbor bound = children.bound;
-  if (!votes(before(bound, progress.ranking.worst))) return false;
+  const bool may_improve = before(children.bound, progress.ranking.worst);
+  if (!votes(may_improve)) return false;
   if (--progress.visits_left < 0) {
     stop_walk(progress);
     return false;
   }
+  // Another cloud's points widen a box, so that it may hold the query though no near point. Such a child loses ties.
+  const Neighbor bound = {may_improve ? children.bound.key + int(children.is_shared) : INT_MAX, children.bound.index};
   const int key = simd_min(bound.key);
   const uint index = simd_min(bound.key == key ? bound.index : UINT_MAX);
   const uint owner = ctz(votes(bound.key == key && bound.index == index));
@@ -111,7 +116,7 @@ inline void leave_unfinished(device atomic_int* unfinished, uint id) {
 // which bounds the launch's time. If that is not enough, it is added to `unfinished` for a later launch.
 // `squared_radius` is negative for the nearest points. For the other arguments, see tree.py and scan_search.metal.
 
-// Counts each query's points within the radius, up to `max_neighbors`.
+// Counts each query's points within the radius, up to `max_neighbors`. An unfinished count is a lower bound.
 kernel void tree_count(
     device const float* sorted, device const int* order, device const float* boxes, device const int* lowest,
     device const long* batch, device const float* queries, device const long* query_batch, constant long& count,
@@ -128,7 +133,7 @@ kernel void tree_count(
   if (cloud.first < cloud.stop) walk_tree(walk, progress);
   if (lane != 0) return;
   if (progress.visits_left < 0) leave_unfinished(unfinished, id);
-  else counts[id] = int(max_neighbors) - max(progress.missing, 0);
+  counts[id] = int(max_neighbors) - max(progress.missing, 0);
 }
 
 // Writes each query's edges, 32 with each walk. `written` counts them for a later launch, and starts as zeros.

@@ -1,10 +1,13 @@
 """Neighbour search in a k-d tree on the GPU, for large clouds."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..runtime import with_commits
 from .clouds import Clouds, cloud_libraries
+from .limits import require_room_for_edges
 from .plain_neighbors import Search
 from .tree import CHILDREN, build_tree, sort_into_cells
 
@@ -39,8 +42,8 @@ class TreeSearch:
         scalars = points.count, self._nodes, points.dim, has_batch, int(search.skip_self), squared_radius
         self._arguments = *buffers, *scalars
 
-    def _walk(self, name: str, *own_arguments: object) -> None:
-        """Run a kernel until it has finished every query. The host waits once for each attempt.
+    def _attempts(self, name: str, *own_arguments: object) -> Iterator[None]:
+        """Run a kernel until it has finished every query. After each attempt, the host waits and this yields.
 
         A query may have to visit the whole tree, as the centre of a sphere of points does. So its visits are limited,
         and the queries that need more try again, with a higher limit and fewer of them in each launch.
@@ -57,15 +60,21 @@ class TreeSearch:
             left, todo = int(unfinished[0]), unfinished[1:]
             # No walk visits a node twice, so with that many visits each attempt gets further.
             visits = max(visits, min(4 * visits, self._nodes))
+            yield
 
     def count(self) -> tuple[Tensor, int]:
         """Return where each query's edges within the radius end, and their total."""
         counts = torch.empty_like(self._query_order)
-        self._walk("tree_count", counts, self._search.max_neighbors)
-        ends = counts.cumsum(0)
-        return ends, int(ends[-1])
+        for _ in self._attempts("tree_count", counts, self._search.max_neighbors):
+            ends = counts.cumsum(0)
+            edges = int(ends[-1])
+            # A radius that holds far too many points is refused before all are counted.
+            require_room_for_edges(self._points.op, edges, ends.device)
+        return ends, edges
 
     def write(self, ends: Tensor, out: Tensor) -> None:
         """Fill ``out``, of shape (2, edges), given where each query's edges end."""
         written = torch.zeros_like(self._query_order)
-        self._walk("tree_edges", self._points.points, ends, written, out, int(self._search.flip), out.shape[1])
+        arguments = self._points.points, ends, written, out, int(self._search.flip), out.shape[1]
+        for _ in self._attempts("tree_edges", *arguments):
+            pass

@@ -11,9 +11,12 @@ def build_tree(points: np.ndarray, leaf_size: int = 16) -> KDTree:
 
 def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Return squared distances between points of shapes (..., dim) that broadcast, rounded as the kernels round."""
-    total = np.square(a[..., 0] - b[..., 0])
+    total = a[..., 0] - b[..., 0]
+    total *= total
     for axis in range(1, a.shape[-1]):
-        total += np.square(a[..., axis] - b[..., axis])
+        difference = a[..., axis] - b[..., axis]
+        difference *= difference
+        total += difference
     return total
 
 

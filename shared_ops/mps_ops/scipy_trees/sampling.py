@@ -7,7 +7,7 @@ import numpy as np
 from .distances import Rounding, build_tree, squared_distances
 
 # The first samples reach so many points that measuring them all is faster than listing them.
-_FULL_STEPS = 32
+_FULL_STEPS = 512
 
 
 def farthest_points(points: np.ndarray, start: int, samples: int) -> np.ndarray:
@@ -21,11 +21,16 @@ def farthest_points(points: np.ndarray, start: int, samples: int) -> np.ndarray:
     Returns:
         The indices, of shape (samples,).
     """
-    tree, rounding, width = build_tree(points), Rounding(points), math.isqrt(len(points)) + 1
+    rounding, width = Rounding(points), math.isqrt(len(points)) + 1
+    # The tree gets the points in the order of a first tree, so that a step reads neighbouring memory.
+    order = build_tree(points, 256).indices
+    in_order = points[order]
+    tree = build_tree(in_order, 64)
     # Each point's squared distance to its nearest sample, in the rows of a square. Padding and samples have -1.
     distances = np.full(width * width, -1, points.dtype)
     distances[: len(points)] = np.inf
     rows, row_bounds = distances.reshape(width, width), np.full(width, np.inf, points.dtype)
+    axis_by_axis, everywhere = np.asfortranarray(points), distances[: len(points)]
     chosen, latest, largest = np.empty(samples, np.int64), start, math.inf
     for step in range(samples):
         if largest == 0:
@@ -33,11 +38,14 @@ def farthest_points(points: np.ndarray, start: int, samples: int) -> np.ndarray:
             chosen[step:] = np.flatnonzero(distances == 0)[: samples - step]
             break
         chosen[step] = latest
-        # No distance exceeds the latest sample's own, so only points within that distance of it can change.
-        near: slice | np.ndarray = slice(len(points))
-        if step >= _FULL_STEPS:
-            near = np.array(tree.query_ball_point(points[latest], rounding.above(math.sqrt(largest))))
-        distances[near] = np.minimum(distances[near], squared_distances(points[near], points[latest]))
+        if step < _FULL_STEPS:
+            np.minimum(everywhere, squared_distances(axis_by_axis, points[latest]), out=everywhere)
+        else:
+            # No distance exceeds the latest sample's own, so only points within that distance of it can change.
+            listed = tree.query_ball_point(points[latest], rounding.above(math.sqrt(largest)))
+            places = np.fromiter(listed, np.int64, len(listed))
+            near, squares = order[places], squared_distances(in_order.take(places, 0), points[latest])
+            distances[near] = np.minimum(distances[near], squares)
         distances[latest] = -1
         # Distances only fall, so a row's old maximum is an upper bound, which is renewed when it is the largest.
         while True:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -10,13 +11,23 @@ from ..runtime import map_ahead
 from .distances import Rounding, build_tree, squared_distances
 
 # The most candidates that a thread holds at once.
-_CANDIDATES = 2**18
+_CANDIDATES = 2**16
 # The queries that are tried first, to see whether an attempt is worth making for all.
 _SAMPLE = 16
 # The most candidates in a radius that one query takes from a tree at once.
 _RADIUS_WIDTH = 80
 # The parts into which the points are cut if a radius holds more than that.
 _PARTS = 4
+# Measuring every point of a part up to this size is faster than a tree.
+_SCANNED_PART = 512
+
+
+class Found(NamedTuple):
+    """The indices of some consecutive queries, each one's number of neighbours, and those one query after another."""
+
+    queries: np.ndarray
+    counts: np.ndarray
+    neighbors: np.ndarray
 
 
 def _duplicates(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,11 +128,24 @@ class _WithinRadius:
         """Return the distances and the indices in ``part`` of near points. ``len(part)`` fills up each row."""
         return self._tree_of(part).query(queries, self.width, distance_upper_bound=self._surely_outside)
 
+    def _scan(self, part: range, queries: np.ndarray, places_left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how many points of ``part`` each query takes, and those one query after another."""
+        points = np.asfortranarray(self._points[part.start : part.stop])
+        inside = squared_distances(points, queries[:, None]) < self._squared_radius
+        totals = inside.sum(1)
+        lengths = np.minimum(totals, places_left)
+        return lengths, np.flatnonzero(inside)[_runs(totals.cumsum() - totals, lengths)] % len(part) + part.start
+
     def _collect(
         self, part: range, queries: np.ndarray, rows: np.ndarray, counts: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield rows of ``queries``, their numbers of further neighbours in ``part``, and those. Add to ``counts``."""
         some = queries[rows]
+        if len(part) <= _SCANNED_PART:
+            lengths, found = self._scan(part, some, self._cap - counts[rows])
+            counts[rows] += lengths
+            yield rows, lengths, found
+            return
         if len(rows) <= 16 * _SAMPLE or (self._candidates(part, _sample(some))[1][:, -1] < len(part)).mean() <= 0.75:
             distances, found = self._candidates(part, some)
             is_crowded = found[:, -1] < len(part)
@@ -154,9 +178,14 @@ class _WithinRadius:
 
 
 def find_neighbors(
-    points: np.ndarray, queries: np.ndarray, max_neighbors: int, squared_radius: float | None, skip_self: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Search one cloud, with as many threads as ``map_ahead`` has.
+    points: np.ndarray,
+    queries: np.ndarray,
+    max_neighbors: int,
+    squared_radius: float | None,
+    skip_self: bool,
+    in_threads: bool,
+) -> list[Found]:
+    """Search one cloud.
 
     Args:
         points: Contiguous finite coordinates, of shape (n, dim), whose squared distances do not overflow.
@@ -164,15 +193,16 @@ def find_neighbors(
         max_neighbors: The most neighbours of one query, at least 1.
         squared_radius: Find the first points by index within this radius or, if it is None, the nearest ones.
         skip_self: Whether the queries are the points, and none may find itself.
+        in_threads: Whether to use the threads of ``map_ahead``.
 
     Returns:
-        Each query's number of neighbours, of shape (m,), and the neighbours one query after another.
+        The neighbours of all queries in order, in pieces.
     """
     # A query first finds itself like any other point, so that all copies of it can share one search.
     wanted = max_neighbors + skip_self
     first_copy, earlier_copies = _duplicates(points)
     # Of many copies of a point, only the first few can be anyone's neighbours.
-    kept = np.flatnonzero(earlier_copies < wanted)
+    kept = np.flatnonzero(earlier_copies < wanted).astype(np.min_scalar_type(len(points)))
     finder = (
         _Nearest(points[kept], wanted)
         if squared_radius is None
@@ -187,30 +217,30 @@ def find_neighbors(
         order = np.flatnonzero(earlier_copies == 0)
         order = order[build_tree(queries[order], 256).indices]
 
-    pieces = [order[piece] for piece in _pieces(len(order), finder.width)]
-    run = map_ahead if len(pieces) > 1 else map
-    lengths, found = map(np.concatenate, zip(*run(lambda rows: finder.find(queries[rows]), pieces), strict=True))
-    if len(kept) < len(points):
-        found = kept[found]
+    def search(piece: slice) -> tuple[np.ndarray, np.ndarray]:
+        lengths, found = finder.find(queries[order[piece]])
+        return lengths, kept[found]
+
+    run = map_ahead if in_threads else map
+    lengths, found = map(np.concatenate, zip(*run(search, _pieces(len(order), finder.width)), strict=True))
     places = np.empty_like(first_copy)
     places[order] = np.arange(len(order))
     places = places[first_copy]
     starts, counts = (lengths.cumsum() - lengths)[places], lengths[places]
 
-    def in_query_order(piece: slice) -> tuple[np.ndarray, np.ndarray]:
-        sizes = counts[piece]
+    def in_query_order(piece: slice) -> Found:
+        rows, sizes = np.arange(*piece.indices(len(queries))), counts[piece]
         neighbors = found[_runs(starts[piece], sizes)]
         if not skip_self:
-            return sizes, neighbors
-        ends, is_kept = sizes.cumsum(), neighbors != np.repeat(np.arange(piece.start, piece.start + len(sizes)), sizes)
+            return Found(rows, sizes, neighbors)
+        ends, is_kept = sizes.cumsum(), neighbors != rows.astype(found.dtype).repeat(sizes)
         has_self = np.zeros(len(sizes), bool)
         has_self[neighbors[~is_kept] - piece.start] = True
         has_spare = ~has_self & (sizes == wanted)
         is_kept[ends[has_spare] - 1] = False
-        return sizes - (has_self | has_spare), neighbors[is_kept]
+        return Found(rows, sizes - (has_self | has_spare), neighbors[is_kept])
 
-    sizes, neighbors = zip(*run(in_query_order, _pieces(len(queries), int(counts.mean()) + 1)), strict=True)
-    return np.concatenate(sizes), np.concatenate(neighbors)
+    return list(run(in_query_order, _pieces(len(queries), int(counts.mean()) + 1)))
 
 
 def count_within_radius(points: np.ndarray, queries: np.ndarray, squared_radius: float) -> Iterator[np.ndarray]:

@@ -46,9 +46,11 @@ def always_trees(monkeypatch):
         monkeypatch.setattr(neighbors, name, 0)
     for name in ("_QUERY_COST", "_POINT_COST", "_CLOUD_COST"):
         monkeypatch.setattr(scipy_search, name, 0)
-    for name in ("_REGION_SIZE", "_MIN_SAMPLES_FOR_TREE", "_MIN_POINTS_FOR_SCIPY", "_MIN_SAMPLES_FOR_SCIPY"):
+    for name in ("_MIN_POINTS_FOR_TREE", "_MIN_SAMPLES_FOR_TREE"):
         monkeypatch.setattr(fps_module, name, 0)
     monkeypatch.setattr(tree_search, "_CACHED_POINTS", 100)
+    monkeypatch.setattr(scipy_trees.search, "_SCANNED_PART", 30)
+    monkeypatch.setattr(scipy_trees.sampling, "_FULL_STEPS", 2)
 
 
 @pytest.fixture(params=["our tree", "SciPy's tree"])
@@ -79,10 +81,10 @@ def test_equals_brute_force_in_a_deep_tree(device, spread):
         assert_exact(device, x, x[::1499], batch, batch[::1499], k, r)
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(SPREADS, st.sampled_from([1, 16, 90]), RADII, st.sampled_from([torch.float32, torch.float64]))
 def test_scipy_serves_a_large_cloud_by_default(spread, k, r, dtype):
-    assert_exact("cpu", make(spread, [900])[0].to(dtype), None, None, None, k, r)
+    assert_exact("cpu", make(spread, [1400])[0].to(dtype), None, None, None, k, r)
 
 
 @pytest.mark.parametrize("scale", [1e-18, 1e-21, 1e-30])
@@ -95,6 +97,15 @@ def test_distances_that_only_float32_ties_or_swaps(device):
     sphere = torch.nn.functional.normalize(torch.randn(2000, 3))
     for r in (None, 1.0):
         assert_exact(device, sphere, torch.zeros(1, 3), None, None, 40, r)
+
+
+@pytest.mark.parametrize("r", [None, 0.3])
+@pytest.mark.parametrize("sizes", [[400], [40] * 10], ids=["threads share a cloud", "each takes whole clouds"])
+def test_scipy_works_in_pieces(always_trees, monkeypatch, sizes, r):
+    monkeypatch.setattr(scipy_trees.search, "_CANDIDATES", 500)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    x, batch = make("on a grid", sizes)
+    assert_exact("cpu", x, None, batch, None, 9, r)
 
 
 def test_flip_cosine_and_nearest(device):
@@ -121,14 +132,47 @@ def test_bad_input_and_too_many_edges_are_refused(device, monkeypatch, r):
         search(device, x, None, batch, None, 10**9, r)
 
 
+def test_a_crowded_radius_is_refused_after_one_attempt(simulated, always_trees, monkeypatch):
+    monkeypatch.setattr(tree_search, "_FIRST_VISITS", 8)
+    monkeypatch.setattr(limits, "FEW_EDGES", 0)
+    monkeypatch.setattr(limits, "MAX_EDGES", 1000)
+    x = torch.rand(2000, 3)
+    with mps_sim.count() as counts, pytest.raises(ValueError, match="the limit is 1,000"):
+        search(simulated, x, x[:20], None, None, 10**9, 9.0)
+    assert counts["kernel"]["tree_count"] == 1
+
+
+def test_a_cosine_graph_with_zero_vectors(device, monkeypatch):
+    x = torch.randn(150, 2).round()
+    found = knn(x.to(device), None, 5, cosine=True).tolist()
+    monkeypatch.setattr(scipy_search, "is_faster", lambda *_: False)
+    assert found == knn(x, None, 5, cosine=True).tolist()
+
+
+def test_scipy_serves_inside_transforms(always_trees):
+    def total(x):
+        return x[knn(x, None, 3)[1]].sum() + x[fps(x, None, 0.2, False)].sum()
+
+    x = torch.rand(60, 3, requires_grad=True)
+    expected = torch.autograd.grad(total(x), x)[0]
+    assert torch.equal(torch.func.grad(total)(x), expected)
+    with torch.inference_mode(), torch.device("meta"):
+        assert total(x) == total(x.clone())
+
+
+@pytest.mark.parametrize("largest_cloud", [None, 1000])
 @pytest.mark.parametrize("spread", clouds.SPREADS)
-def test_each_cloud_keeps_its_places_in_the_tree(mps, spread):
+def test_each_cloud_keeps_its_places_in_the_tree(mps, spread, largest_cloud):
     x, batch = make(spread, [70, 1, 1000, 129])
-    built = tree.build_tree(Clouds.checked("test", x.to(mps), batch.to(mps), ArgumentNames()))
-    order = built.order.cpu().long()
+    checked = Clouds.checked("test", x.to(mps), batch.to(mps), ArgumentNames())
+    points, order = (each.cpu() for each in tree.sort_into_cells(checked, 32, largest_cloud))
     assert sorted(order.tolist()) == list(range(len(x)))
     assert torch.equal(batch[order], batch)
-    assert torch.equal(built.points.cpu(), x[order])
+    assert torch.equal(points, x[order])
+    if spread == "on a line":
+        # No two cells of the third cloud overlap.
+        cells = points[71 if largest_cloud else 96 :, 2][:960].view(-1, 32)
+        assert (cells.amax(1)[:-1] <= cells.amin(1)[1:]).all()
 
 
 @pytest.mark.parametrize("spread", [name for name in clouds.SPREADS if name != "overflowing"])
@@ -176,16 +220,16 @@ def test_the_scan_serves_if_the_tree_fails_its_check(mps, always_trees, monkeypa
 
 
 def test_the_cpu_uses_scipy_for_large_clouds_if_it_is_installed(monkeypatch):
-    x, trees, build = torch.rand(9000, 3), [], scipy_trees.distances.KDTree
+    x, trees, build = torch.rand(20_000, 3), [], scipy_trees.distances.KDTree
     monkeypatch.setattr(scipy_trees.distances, "KDTree", lambda *a, **k: trees.append(len(a[0])) or build(*a, **k))
 
     def work():
-        return knn(x[:1000], None, 4).tolist(), fps(x, None, 0.02, False).tolist(), knn(x[:100], None, 4).tolist()
+        return knn(x[:1000], None, 4).tolist(), fps(x, None, 0.06, False).tolist(), knn(x[:100], None, 4).tolist()
 
     with_scipy = work()
     monkeypatch.setitem(sys.modules, "scipy", None)
     assert work() == with_scipy
-    assert trees == [1000, 9000]
+    assert trees == [1000, 20_000, 20_000]
 
 
 @given(SPREADS, SIZES, st.sampled_from([1, 3, 5]), st.sampled_from([0.3, 1.0]))
