@@ -274,9 +274,9 @@ def _sample(
 
 
 def _probe(device: torch.device, kernel: bool) -> list[Tensor]:
-    """Run each kernel with its largest threadgroup, which a GPU may refuse."""
+    """Run each kernel with its largest threadgroup, which a GPU may refuse, and fps_large with two regions."""
     return [
-        _sample(probe_clouds([1000, 4000, 4200], 3, device), [0.004], None, False, kernel),
+        _sample(probe_clouds([1000, 4000, 33_000], 3, device), [], [4, 16, 6], False, kernel),
         _sample(probe_clouds([7, 150], 4, device), [0.1], None, False, kernel),
     ]
 
