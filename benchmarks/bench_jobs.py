@@ -183,8 +183,8 @@ def show(results: list[Result]) -> None:
 
     def columns(result: Result, measure: str) -> str:
         if not result.stock:
-            return f"{'':6}{'':8}{result.figures[measure]:8.1f}"
-        return f"{result.gain(measure):6.2f}{result.stock[measure]:8.1f}{result.figures[measure]:8.1f}"
+            return f"{'':6}{'':8}{result.figures[measure]:8.2f}"
+        return f"{result.gain(measure):6.2f}{result.stock[measure]:8.2f}{result.figures[measure]:8.2f}"
 
     print(f"\n{'After the imports, s':>22}   {'Whole, s':>22}\n" + 2 * f"{'Gain':>6}{'Stock':>8}{'Ours':>8}   ")
     for result in sorted(results, key=Result.gain):

@@ -146,8 +146,8 @@ def test_the_jobs_go_on_after_a_failure_and_are_sorted_by_gain(script, tmp_path,
         bench.main()
     rows = [line.split()[:7] for line in capsys.readouterr().out.splitlines()[-2:]]
     assert rows == [
-        ["2.00", "6.0", "3.0", "1.60", "8.0", "5.0", "run"],
-        ["6.00", "6.0", "1.0", "2.67", "8.0", "3.0", "port"],
+        ["2.00", "6.00", "3.00", "1.60", "8.00", "5.00", "run"],
+        ["6.00", "6.00", "1.00", "2.67", "8.00", "3.00", "port"],
     ]
     assert len(script("_results").read(tmp_path / "a.csv")) == 6
 

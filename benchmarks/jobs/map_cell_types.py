@@ -1,6 +1,7 @@
 """Map cell types onto a slide with cell2location, and write their abundance. The tutorial first fits the signatures."""
 
 import importlib
+import operator
 from typing import Any
 
 import anndata
@@ -17,8 +18,17 @@ def fitted(model: Any, epochs: int, batch_size: int | None, device: str) -> annd
     return model.export_posterior(model.adata, sample_kwargs=sampling)
 
 
+def let_stock_import() -> None:
+    """Give Pyro back a function that cell2location imports, and that Pyro dropped after 1.9.1."""
+    for name in ("utils", "guides"):
+        module = importlib.import_module(f"pyro.infer.autoguide.{name}")
+        vars(module).setdefault("deep_getattr", lambda owner, path: operator.attrgetter(path)(owner))
+
+
 def main() -> None:
     job = settings()
+    if job.way == "stock":
+        let_stock_import()
     module, ending = ("mps_ports.scvi", "MPS") if job.way == "port" else ("cell2location.models", "")
     models = importlib.import_module(module)
     regression, mapping = getattr(models, f"RegressionModel{ending}"), getattr(models, f"Cell2location{ending}")
