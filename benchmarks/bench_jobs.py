@@ -4,7 +4,7 @@ Usage: python benchmarks/bench_jobs.py [JOB[:SIZE[:WAY,...]] ...] [--weights FIL
 
 A job has the sizes small and large. Its ways are port (the changed import), patch and run, or else recipe. With no
 names, all jobs run in all sizes and ways. For example, jpeg:large:port,run leaves out the small input and the patch.
-With --tiny, only the first two jobs run, unless you name others or "all".
+With --tiny, only jpeg runs, unless you name others or "all".
 
 Each process starts cold: it compiles its kernels and times its choices. "whole" is its time from start to exit, and
 "after imports" leaves out Python's start, every import, and the exit. The last table goes from the lowest gain up.
@@ -60,7 +60,7 @@ class Result(NamedTuple):
 def requests(names: list[str], is_tiny: bool) -> list[Request]:
     """Return what the command line asks for, or raise ``ValueError``."""
     if not names and is_tiny:
-        names = [f"{name}::port" for name in list(JOBS)[:2]]
+        names = ["jpeg::port"]
     found = []
     for text in list(JOBS) if names in ([], ["all"]) else names:
         name, size, listed, *_ = *text.split(":"), "", ""
@@ -121,7 +121,8 @@ class Jobs:
             "checkout": options.checkout and str(options.checkout.resolve()),
         }
         self._run.note = (
-            f"Each side is one new process with {threads} threads, which compiles and tunes its own kernels. "
+            f"Each side is one new process with {threads} thread{'s' * (threads > 1)}, "
+            "which compiles and tunes its own kernels. "
             f"YOLOX has {'trained' if options.weights else 'random'} weights, "
             f"and sees {'parts of real photos' if options.photos else 'generated pictures'}."
         )

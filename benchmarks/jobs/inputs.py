@@ -26,22 +26,24 @@ def _scene(generator: np.random.Generator, width: int, height: int, photos: list
     return cv2.add(cv2.resize(source, (width, height), interpolation=cv2.INTER_CUBIC), grain)
 
 
-def nano(folder: Path, weights: str | None, **_: Any) -> None:
-    """Write YOLOX-Nano's ``weights.pth``: the given weights, or random ones that find a few boxes in each image."""
-    from mps_ports.yolox import load_weights, named_config
+def nano(folder: Path, weights: str | None, photos: list[str], width: int = 640, height: int = 480, **_: Any) -> None:
+    """Write YOLOX-Nano's ``weights.pth``: the given weights, or random ones that find some boxes."""
+    from mps_ports.yolox import letterbox, load_weights, named_config
 
     model = named_config("yolox_nano").get_model()
     if weights:
         model.load_state_dict(load_weights(weights).state, strict=False)
     else:
-        blots = torch.nn.functional.interpolate(255 * torch.rand(4, 3, 12, 12), scale_factor=16, mode="bicubic")
+        generator = np.random.default_rng(0)
+        scenes = [_scene(generator, width, height, photos)[..., ::-1].copy() for _ in range(2)]
+        images = torch.from_numpy(np.stack([letterbox(scene, (416, 416))[0] for scene in scenes])).float()
         # With BatchNorm's initial statistics, the signal would die out.
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
         model.head.training = False
         with torch.no_grad():
-            objectness = model.head(model.backbone(blots))[..., 4]
+            objectness = model.head(model.backbone(images))[..., 4]
             for scores, classes in zip(model.head.obj_preds, model.head.cls_preds, strict=True):
                 scores.bias -= objectness.logit().quantile(0.998) + 1
                 classes.bias.fill_(2)
@@ -69,7 +71,7 @@ def labelled_photos(folder: Path, files: int, width: int, height: int, photos: l
     for name, count in (("all", files), ("few", 16)):
         content = {"images": images[:count], "annotations": boxes[: count * _BOXES_IN_A_PHOTO]}
         (folder / f"annotations/{name}.json").write_text(json.dumps(content | {"info": {}, "categories": categories}))
-    nano(folder, **rest)
+    nano(folder, photos=photos, width=width, height=height, **rest)
 
 
 def video(folder: Path, frames: int, width: int, height: int, photos: list[str], **rest: Any) -> None:
@@ -83,7 +85,7 @@ def video(folder: Path, frames: int, width: int, height: int, photos: list[str],
         for step in range(min(60, frames - first)):
             writer.write(np.ascontiguousarray(scene[step : step + height, 2 * step : 2 * step + width]))
     writer.release()
-    nano(folder, **rest)
+    nano(folder, photos=photos, width=width, height=height, **rest)
 
 
 def stacks(folder: Path, files: int, shape: list[int], **_: Any) -> None:
