@@ -55,6 +55,7 @@ nav:
       - PyTorch Geometric: pyg.md
       - PointNet++ outside PyG: pointnet.md
       - YOLOX: yolox.md
+      - Any convolutional network: networks.md
   - Using it:
       - Recipes: recipes.md
       - Unedited programs: programs.md

@@ -22,8 +22,9 @@ _FREE = ("empty", "new_empty", "_unsafe_view", "resize_", "set_")
 # These read nothing of the tensor that they are given but its shape or its type.
 _FILLING = ("new_", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
 # A launch of these takes only some tiles of a volume. The numbers are the places of their values and of the volume.
-_TILE_KERNELS = {"winograd_to_points": (1, 0), "winograd_to_outputs": (0, 2)}
-_VOXELS_PER_TILE, _VALUES_PER_TILE = 64, 216
+_TILE_KERNELS = {"winograd_to_points": (2, 0), "winograd_to_outputs": (0, 11)}
+# The pixels or voxels of a tile, by the number of its transformed values.
+_TILE_SIZES = {36: 16, 216: 64}
 
 
 def _distinct_elements(tensor: Tensor) -> int:
@@ -78,8 +79,10 @@ def counting_bytes() -> Iterator[ByteCounter]:
 
     def counted_launch(library: Library, name: str, *arguments: Any, **grid: Any) -> None:
         if name in _TILE_KERNELS:
-            values, volume = (arguments[place].nbytes for place in _TILE_KERNELS[name])
-            counter.total += values + min(volume, values * _VOXELS_PER_TILE // _VALUES_PER_TILE)
+            values, volume = (arguments[place] for place in _TILE_KERNELS[name])
+            has_shortcut = name == "winograd_to_outputs" and arguments[10] >= 0
+            in_tiles = min(volume.nbytes, values.nbytes * _TILE_SIZES[len(values)] // len(values))
+            counter.total += values.nbytes + in_tiles * (1 + has_shortcut)
         else:
             counter.add(arguments)
         with _disable_current_modes():

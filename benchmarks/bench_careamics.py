@@ -61,9 +61,9 @@ class Clock(Callback):
 
 
 def train(
-    run: Run, kind: type, folder: str, steps: int, callbacks: Sequence[Callback] = (), **options: Any
+    run: Run, kind: type, folder: str, steps: int, callbacks: Sequence[Callback] = (), axes: str = "ZYX", **options: Any
 ) -> tuple[Any, float]:
-    """Train with the tutorial's settings, and with no loader workers as on a Mac.
+    """Train with the tutorial's settings, and with no loader workers as on a Mac. The axes "SYX" train in 2-D.
 
     Returns:
         The trained CAREamist, and the median milliseconds of a step.
@@ -71,9 +71,9 @@ def train(
     config = create_advanced_n2v_config(
         experiment_name="bench",
         data_type="array",
-        axes="ZYX",
-        patch_size=(8, 16, 16) if run.tiny else (16, 64, 64),
-        batch_size=2,
+        axes=axes,
+        patch_size=((8, 16, 16) if run.tiny else (16, 64, 64)) if "Z" in axes else (32, 32) if run.tiny else (64, 64),
+        batch_size=2 if "Z" in axes or run.tiny else 32,
         num_epochs=1,
         num_steps=2 if run.tiny else steps,
         augmentations=[],

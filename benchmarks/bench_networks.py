@@ -2,14 +2,16 @@
 
 Usage: python benchmarks/bench_networks.py --laptop [--no-compile] [ROW ...]
 
-The rows are nano-1, nano-8, s-8, nano-step, pointnet-step, n2v-step and flywing, and by default all of them.
-Their targets are for --laptop. The input is generated, and the weights are untrained.
+The rows are nano-1, nano-8, s-8, nano-step, patch, pointnet-step, n2v-step, flywing, n2v-2d, resnet, monai and 3dunet,
+and by default all of them. The last two need MONAI and pytorch-3dunet, and are left out without those.
+The targets are for --laptop. The input is generated, and the weights are untrained.
 """
 
 import contextlib
 import copy
 import functools
 import gc
+import importlib.util
 import logging
 import os
 import statistics
@@ -21,6 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torchvision
 from careamics import CAREamist
 from lightning.pytorch import Callback
 from torch import nn
@@ -44,7 +47,7 @@ from mps_recipes.yolox_train import shapes
 from mps_recipes.yolox_train.data import Batches
 from mps_recipes.yolox_train.images import Images
 
-STOCK, COMPILED, PORT = "stock", "torch.compile", "port"
+STOCK, COMPILED, PORT, PATCH = "stock", "torch.compile", "port", "patch"
 # A laptop's memory moves about this many gigabytes in a second.
 LAPTOP_BANDWIDTH = 100
 Work = Callable[[], object]
@@ -101,7 +104,7 @@ def yolox_inference(name: str, batch: int, run: Run, side: str) -> Side:
     images = 255 * torch.rand(min(batch, 2) if run.tiny else batch, 3, *config.test_size).to(run.device)
     drawn = bench_yolox.with_drawn_scores(model.eval()(images))
     compile_if_asked(run, side, model)
-    finish = postprocess if side == PORT else utils.postprocess
+    finish = postprocess if side in (PORT, PATCH) else utils.postprocess
 
     @torch.no_grad()
     def detect() -> object:
@@ -111,8 +114,8 @@ def yolox_inference(name: str, batch: int, run: Run, side: str) -> Side:
     return warmed_up(run, detect)
 
 
-def yolox_step(run: Run, side: str) -> Side:
-    (model, config), batch = yolox_model(run, side, "yolox_nano"), 2 if run.tiny else 8
+def yolox_step(name: str, run: Run, side: str) -> Side:
+    (model, config), batch = yolox_model(run, side, name), 2 if run.tiny else 8
     with tempfile.TemporaryDirectory() as scratch:
         data = Images(shapes.write(Path(scratch), "val2017", batch, 0), config.input_size, "val")
         images, labels = next(iter(Batches(data, config, batch).of_epochs([((0, 0), True)])))
@@ -120,6 +123,42 @@ def yolox_step(run: Run, side: str) -> Side:
     # The loss changes its shapes with the labels, and would be compiled again and again.
     compile_if_asked(run, side, model.backbone)
     return warmed_up(run, works["Training step"])
+
+
+def under_patch(prepare: Callable[[Run, str], Side], run: Run, side: str) -> Side:
+    """Give the side ``PATCH`` a stock model that is timed under the patch, which the other sides must not have."""
+    if side != PATCH:
+        return prepare(run, side)
+    with mps_ports.patch("yolox"):
+        patched = prepare(run, side)
+        moved = patched.bytes_moved()
+
+    def time() -> float:
+        with mps_ports.patch("yolox"):
+            patched.time()  # The model is traced again under each new patch.
+            return patched.time()
+
+    return Side(time, lambda: moved)
+
+
+def any_network(build: Callable[[], nn.Module], shape: tuple[int, ...], run: Run, side: str) -> Side:
+    """Inference through ``mps_ports.port``."""
+    network = build().eval().to(run.device)
+    x = torch.rand((1, shape[1], *[32] * (len(shape) - 2)) if run.tiny else shape)
+    compile_if_asked(run, side, network)
+    predict = functools.partial(mps_ports.port(network) if side == PORT else network, x.to(run.device))
+    return warmed_up(run, torch.no_grad()(predict))
+
+
+def monai_unet() -> nn.Module:
+    """The network of MONAI's tutorial on segmenting the spleen, with its default norm."""
+    unet = importlib.import_module("monai.networks.nets").UNet
+    return unet(3, 1, 2, channels=(16, 32, 64, 128, 256), strides=(2, 2, 2, 2), num_res_units=2)
+
+
+def wolny_unet() -> nn.Module:
+    """The network of pytorch-3dunet's examples on cell boundaries."""
+    return importlib.import_module("pytorch3dunet.unet3d.model").UNet3D(1, 1, f_maps=32, layer_order="gcr")
 
 
 def pointnet_step(run: Run, side: str) -> Side:
@@ -172,11 +211,11 @@ def _train(run: Run, side: str, steps: int, *callbacks: Callback, **options: Any
     return bench_careamics.train(run, kind, _scratch().name, steps, callbacks, **options)
 
 
-def n2v_step(masking: str, run: Run, side: str) -> Side:
+def n2v_step(masking: str, run: Run, side: str, axes: str = "ZYX") -> Side:
     """A step's time includes loading, masking and logging. It is the median, which the first steps do not move."""
 
     def train(steps: int, callback: Callback) -> float:
-        return _train(run, side, steps, callback, **bench_careamics.MASKINGS[masking])[1]
+        return _train(run, side, steps, callback, axes=axes, **bench_careamics.MASKINGS[masking])[1]
 
     def count() -> int:
         train(2, probe := _CountSecondStep())
@@ -199,6 +238,15 @@ def flywing(run: Run, side: str) -> Side:
     return Side(lambda: statistics.median(measure()[0]), functools.partial(bytes_moved, work), lambda: measure()[1])
 
 
+def n2v_images(run: Run, side: str) -> Side:
+    """Both sides predict whole images, one at a time."""
+    images = bench_careamics.volume((1, 32, 32) if run.tiny else (8, 1024, 1024))
+    careamist, _ = _train(run, side, 2, axes="SYX")
+    compile_if_asked(run, side, careamist.model.model)
+    (work := functools.partial(careamist.predict, images))()
+    return Side(functools.partial(milliseconds, work, run.device, 1, 1), functools.partial(bytes_moved, work))
+
+
 class Case(NamedTuple):
     """Some work, and how many times faster than stock the port must be at it, and should be."""
 
@@ -215,7 +263,14 @@ ROWS = {
     "nano-1": [Case("YOLOX-Nano, one image", functools.partial(yolox_inference, "yolox_nano", 1), 3, 5)],
     "nano-8": [Case("YOLOX-Nano, 8 images", functools.partial(yolox_inference, "yolox_nano", 8), 2, 3)],
     "s-8": [Case("YOLOX-s, 8 images", functools.partial(yolox_inference, "yolox_s", 8), 1.3, 1.8, rounds=3)],
-    "nano-step": [Case("YOLOX-Nano, a training step of 8", yolox_step, 2, 3)],
+    "nano-step": [Case("YOLOX-Nano, a training step of 8", functools.partial(yolox_step, "yolox_nano"), 2, 3)],
+    "patch": [
+        Case(title, functools.partial(under_patch, prepare), rounds=2)
+        for title, prepare in {
+            "YOLOX-s, one image": functools.partial(yolox_inference, "yolox_s", 1),
+            "YOLOX-s, a training step of 8": functools.partial(yolox_step, "yolox_s"),
+        }.items()
+    ],
     "pointnet-step": [Case("A PointNet++ step", pointnet_step, 2.5, 3.5, rounds=5, share_of_memory_saved=0.4)],
     "n2v-step": [
         Case("An N2V step", functools.partial(n2v_step, "N2V"), 2.1, 3, rounds=2),
@@ -223,9 +278,22 @@ ROWS = {
         Case("A structN2V step", functools.partial(n2v_step, "structN2V"), rounds=2),
     ],
     "flywing": [Case("Flywing prediction, in 4 GB", flywing, 6, 10, 1, bench_careamics.BUDGET_GB)],
+    "n2v-2d": [
+        Case("An N2V step in 2-D, 32 × 64 × 64", functools.partial(n2v_step, "N2V", axes="SYX"), 1.8, 3, rounds=2),
+        Case("N2V's prediction in 2-D, 8 × 1,024 × 1,024", n2v_images, 2, 4, rounds=2),
+    ],
+    **{
+        name: [Case(title, functools.partial(any_network, build, shape), 1.5, 2.5, rounds=3)]
+        for name, package, title, build, shape in [
+            ("resnet", "torchvision", "ResNet-18, 16 × 224 × 224", torchvision.models.resnet18, (16, 3, 224, 224)),
+            ("monai", "monai", "MONAI's UNet, 4 × 96 × 96 × 96", monai_unet, (4, 1, 96, 96, 96)),
+            ("3dunet", "pytorch3dunet", "pytorch-3dunet, 64 × 96 × 96", wolny_unet, (1, 1, 64, 96, 96)),
+        ]
+        if importlib.util.find_spec(package)
+    },
 }
-# In a row of several cases, the port may take this many times as long for another case as for the first.
-MAX_SLOWDOWN_OF_VARIANTS = 1.15
+# The port may take this many times as long for a variant of N2V as for N2V, and under the patch as through `port`.
+MAX_SLOWDOWN_OF_VARIANTS, MAX_SLOWDOWN_UNDER_PATCH = 1.15, 1.1
 
 
 def prepare(run: Run, case: Case, names: list[str]) -> dict[str, Side]:
@@ -263,7 +331,8 @@ def run_row(run: Run, name: str, may_compile: bool) -> list[bool]:
     sides = [STOCK, COMPILED, PORT] if may_compile else [STOCK, PORT]
     if run.device.type == "mps":
         # Stock YOLOX cannot run on mps, and torch's compiler for it is a prototype.
-        sides = [PORT] if name.startswith(("nano", "s-")) else [STOCK, PORT]
+        sides = [PORT] if name.startswith(("nano", "s-", "patch")) else [STOCK, PORT]
+    sides += [PATCH] * (name == "patch")
     met, first_time = [], None
     for case in ROWS[name]:
         times, peaks = compare(run, case, sides)
@@ -273,7 +342,10 @@ def run_row(run: Run, name: str, may_compile: bool) -> list[bool]:
             met.append(verdict("  Share of memory saved", 1 - peaks[PORT] / peaks[STOCK], case.share_of_memory_saved))
         if case.must and STOCK in times:
             met.append(verdict(f"  Times faster (goal {case.goal:g})", times[STOCK] / times[PORT], case.must))
-        if first_time:
+        if PATCH in times:
+            allowed = MAX_SLOWDOWN_UNDER_PATCH * times[PORT]
+            met.append(verdict("  The time allowed under the patch, over the time taken", allowed / times[PATCH], 1))
+        if first_time and name == "n2v-step":
             allowed = MAX_SLOWDOWN_OF_VARIANTS * first_time
             met.append(verdict("  The time allowed, over the time taken", allowed / times[PORT], 1))
         first_time = first_time or times[PORT]

@@ -173,14 +173,15 @@ def models(run: Run, epochs: int, only: list[str] | None) -> bool:
 
 
 def main() -> None:
-    # The memory goes first, because what stock leaves on the device would count as the port's.
-    parts = {"memory": memory, "speed": speed, "models": lambda run, epochs: models(run, epochs, options.only)}
     parser = argument_parser(__doc__)
     parser.add_argument("--epochs", type=int, default=40)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="any of memory, speed and models (default: all)")
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="the classes that the part `models` times")
     options = parser.parse_args()
     run = Run(options)
+    # The memory goes first, because what stock leaves on the device would count as the port's.
+    parts: dict[str, Callable[[Run, int], bool]] = {"memory": memory, "speed": speed}
+    parts["models"] = functools.partial(models, only=options.only)
     for name in ("lightning.pytorch", "scvi"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):

@@ -140,3 +140,10 @@ def yolox_kernels(monkeypatch):
     """Run YOLOX's layers through our kernels, here and in new processes, whichever a timing would choose."""
     for op in YOLOX_OPS:
         monkeypatch.setenv(f"MPS_PORTS_{op.upper()}", "kernel")
+
+
+@pytest.fixture
+def fallbacks():
+    """The reasons for the fallbacks that this test causes, by port and work."""
+    FALLBACKS.clear()
+    return FALLBACKS

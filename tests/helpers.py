@@ -47,10 +47,11 @@ def shipped_libraries():
     """Return every library of kernels in the op core, by its module and name."""
     modules = (importlib.import_module(found.name) for found in pkgutil.walk_packages(mps_ops.__path__, "mps_ops."))
     return {
-        f"{module.__name__}.{name}": value
+        f"{module.__name__}.{name}{key}": library
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, Library)
+        for key, library in (value.items() if isinstance(value, dict) else [("", value)])
+        if isinstance(library, Library)
     }
 
 

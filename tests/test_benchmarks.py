@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from helpers import python
-from mps_ops.volumes import autotuned_conv3d, winograd
+from mps_ops.images import winograd
+from mps_ops.volumes import autotuned_conv3d
 from mps_ports._core.patching import PORTS, is_installed
 
 ROOT = Path(__file__).parents[1]

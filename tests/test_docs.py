@@ -84,6 +84,7 @@ GIVEN = {
     "careamics.md": (["careamics"], denoiser),
     "cell2location.md": (["scvi"], slide),
     "extending.md": ([], None),
+    "networks.md": ([], None),
     "pointnet.md": ([], None),
     "programs.md": (list(PORTS), None),
     "pyg.md": (["pyg"], None),

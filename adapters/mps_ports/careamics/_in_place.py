@@ -9,7 +9,7 @@ from .._core.ported import port_in_place
 from ._compat import LADDER_VAES, LIGHTNING_MODULES, MASKERS, NOISE_MODELS
 from ._data import microsplit
 from ._network import noise_model
-from ._network.layers import port_layers
+from ._network.layers import LAYERS
 from ._training import masking
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,7 +45,7 @@ def port(module: Model) -> Model:
         isinstance(submodule, (UNet, *LADDER_VAES, *NOISE_MODELS, *LIGHTNING_MODULES)) for submodule in submodules
     ):
         raise ValueError(f"This {type(module).__name__} holds no CAREamics UNet, LadderVAE or noise model.")
-    port_layers(module)
+    LAYERS.port(module)
     for submodule in submodules:
         for attribute in vars(submodule).values():
             if isinstance(attribute, MASKERS):

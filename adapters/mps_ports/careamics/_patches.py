@@ -22,10 +22,10 @@ def _port_each_network(undo: ExitStack, network_class: type, method: str) -> Non
     def port_and_run(upstream: Method, network: nn.Module, *arguments: object, **options: object) -> object:
         if network not in seen:
             seen.add(network)
-            layers.port_layers_until_unpatched(network)
+            layers.LAYERS.port_until_restored(network)
         return upstream(network, *arguments, **options)
 
-    undo.callback(layers.restore_patched_layers)
+    undo.callback(layers.LAYERS.restore)
     undo.enter_context(replace(network_class, method, wrap(getattr(network_class, method), port_and_run)))
 
 

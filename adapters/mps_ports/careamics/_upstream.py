@@ -11,8 +11,6 @@ from .._core.private import require_attributes
 
 # The decoder's method that joins the upsampled features with a skip connection.
 INTERLEAVE = "_interleave"
-# The method in which a BatchNorm refuses an input with another number of axes.
-CHECK_INPUT_DIM = "_check_input_dim"
 # The methods through which a CAREamist is given our tiles.
 _TILING_METHODS = ("_build_predict_datamodule", "_get_default_ckpt")
 

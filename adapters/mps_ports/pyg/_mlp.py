@@ -10,8 +10,6 @@ import torch_geometric.nn as geometric
 from torch import Tensor, nn
 
 from mps_ops.points import (
-    CUMULATIVE_AVERAGE,
-    BatchNormState,
     PaddedEdges,
     edge_layer,
     edge_max,
@@ -20,6 +18,7 @@ from mps_ops.points import (
     segment_max,
 )
 
+from .._core.batch_norm import begin_batch_norm
 from .._core.fallback import NotCovered, require_covered
 from .._core.guard import require_stock
 from .._core.parity import stock_copy
@@ -126,25 +125,6 @@ def covered_layers(network: Layer | None, in_channels: int, num_edges: int, name
     return layers
 
 
-def _begin_batch_norm(module: nn.BatchNorm1d, x: Tensor) -> BatchNormState:
-    """Count one more batch, as ``module(x)`` would, and return what the fused layer needs from ``module``."""
-    momentum = 0.0
-    if module.training and module.track_running_stats:
-        cast(Tensor, module.num_batches_tracked).add_(1)
-        momentum = CUMULATIVE_AVERAGE if module.momentum is None else module.momentum
-    return BatchNormState.with_defaults(
-        x,
-        weight=module.weight,
-        bias=module.bias,
-        num_batches=module.num_batches_tracked,
-        running_mean=module.running_mean,
-        running_var=module.running_var,
-        use_batch_stats=module.training or module.running_mean is None,
-        momentum=momentum,
-        eps=module.eps,
-    )
-
-
 def max_of_layers(layers: list[Layer], x: Tensor, edges: PaddedEdges, num_targets: int) -> Tensor:
     """Apply ``layers`` to ``x``, of shape (padded edges, channels), and return the maximum at each target.
 
@@ -162,7 +142,7 @@ def max_of_layers(layers: list[Layer], x: Tensor, edges: PaddedEdges, num_target
         batch_norm = cast("nn.BatchNorm1d | None", pop_if(nn.BatchNorm1d))
         relu = pop_if(nn.ReLU) is not None
         linear = cast("Linear | None", pop_if(*_LINEAR_TYPES))
-        norm = None if batch_norm is None else _begin_batch_norm(batch_norm, x)
+        norm = None if batch_norm is None else begin_batch_norm(batch_norm, x)
         weight, bias = (None, None) if linear is None else (linear.weight, linear.bias)
         if not remaining:
             return edge_max(x, edges, num_targets, norm, relu, weight, bias)

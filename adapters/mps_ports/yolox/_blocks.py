@@ -20,10 +20,16 @@ from .._core.guard import CONV_METHODS, why_not_stock
 from .._core.parity import check_once, isolated, require_parity
 from .._core.private import require_private
 from . import _upstream
-from ._inference.layers import activation_name
 
 _LAYER_NAMES = ("conv", "bn", "act")
 _WORK = "Training a block"
+
+
+def activation_name(layer: nn.Module | None) -> str | None:
+    """Return our ops' name for an activation layer, or None if they do not have it."""
+    if type(layer) is nn.LeakyReLU:
+        return "leaky_relu" if layer.negative_slope == 0.1 else None
+    return "silu" if type(layer) is nn.SiLU else "relu" if type(layer) is nn.ReLU else None
 
 
 def _check_parity(forward: Any) -> None:

@@ -15,9 +15,10 @@ from .._core.device import default_device
 # Pickles of release 0.1.0 look for Detections in this module.
 from ._detections import Detections
 from ._export import export
-from ._head import is_head, port
+from ._head import is_head
 from ._media import sources
 from ._media.images import FilePath, ImageSource
+from ._model import port
 from ._pipeline import Pipeline, without_faults
 from ._weights import build_model, input_size, load_weights
 

@@ -9,18 +9,14 @@ import contextlib
 import functools
 import inspect
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .._core.ported import port_in_place
 from .._core.wrapping import Method, wrapped
 from ._losses import get_assignments, get_losses
-from ._model import model_methods
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _type_name_to_dtype(value: object) -> object:
@@ -97,36 +93,3 @@ def ported_methods(cls: type) -> dict[str, Method]:
         if _has_method(cls, name)
     }
     return wrapped(cls, wrappers)
-
-
-def port(model: Model) -> Model:
-    """Make each YOLOX head in a model run on ``mps``, and give it the batched loss.
-
-    A whole model, with its ``backbone`` and ``head``, also trains and predicts in fused layers on a GPU.
-
-    The state dict does not change. A deep copy of the model stays ported, and a pickle of it loads as stock YOLOX.
-
-    Args:
-        model: A YOLOX model or head, from any distribution or copy of YOLOX. It is changed in place.
-
-    Returns:
-        The same model.
-
-    Raises:
-        TypeError: If ``model`` is not a ``torch.nn.Module``.
-        ValueError: If it holds no YOLOX head.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"port takes a torch.nn.Module, not {type(model).__name__}. For a Yolox, pass its .module.")
-    heads = [module for module in model.modules() if is_head(module)]
-    if not heads:
-        raise ValueError(
-            f"This {type(model).__name__} holds no YOLOX head: "
-            "none of its modules has decode_outputs, strides, cls_preds, reg_preds and obj_preds."
-        )
-    for head in heads:
-        port_in_place(head, ported_methods)
-    for module in model.modules():
-        if "backbone" in module._modules and module._modules.get("head") in heads:
-            port_in_place(module, model_methods)
-    return model

@@ -5,4 +5,3 @@ from .._core.private import find_private
 function_modes = find_private("torch.overrides:_get_current_function_mode_stack")
 DefaultDeviceMode = find_private("torch.utils._device:DeviceContext")
 without_function_modes = find_private("torch._C:DisableTorchFunction")
-count_dispatch_modes = find_private("torch._C:_len_torch_dispatch_stack")

@@ -16,7 +16,7 @@ from yolox.config import YoloxConfig
 from yolox.models import yolox as upstream
 
 from .._core.files import staged
-from ._head import port
+from ._model import port
 
 MODEL_NAMES = ("yolox_nano", "yolox_tiny", "yolox_s", "yolox_m", "yolox_l", "yolox_x")
 MAX_SIZE = 8192

@@ -21,8 +21,8 @@ from .memory import Memory
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_READS = "it reads a tensor's values on the host"
-_HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__)
+READS = "it reads a tensor's values on the host"
+HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__)
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # These only use the shape, dtype and device of their first argument.
 _LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero", "fill", "copy"}
@@ -140,10 +140,10 @@ class _Tracer(LaunchMode):
         schema, memory = _schema(operator), self.memory
         by_position = operator is aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
         if schema.reads_values and not by_position and named.get("output_size") is None:
-            raise NotTraceable(_READS)
+            raise NotTraceable(READS)
         written = [] if schema.changes_no_values else tensors_in([named[name] for name in schema.written])
         if any(tensor.is_cpu for tensor in written):
-            raise NotTraceable(_READS)
+            raise NotTraceable(READS)
         for tensor in written:
             memory.save(tensor)
         result = operator(*args, **kwargs)
@@ -157,7 +157,7 @@ class _Tracer(LaunchMode):
                 memory.allocate(tensor)
             return result
         if any(tensor.is_cpu and tensor.numel() for tensor in results):
-            raise NotTraceable(_READS)
+            raise NotTraceable(READS)
         if not (schema.is_lowered and self._add_loops(schema, named, result, is_in_place=bool(written))):
             self._add_call(operator, (args, kwargs), written, [] if written else tree_leaves(result))
         return result
@@ -232,8 +232,8 @@ class _Conversions(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.item and self._defers_items and not args[0].is_cpu:
             return args[0].detach().reshape(()).clone()
-        if function in _HIDDEN_READS and (not args[0].is_cpu or self._host.is_variable(args[0])):
-            self._tracer.fault = self._tracer.fault or NotTraceable(_READS)
+        if function in HIDDEN_READS and (not args[0].is_cpu or self._host.is_variable(args[0])):
+            self._tracer.fault = self._tracer.fault or NotTraceable(READS)
             raise self._tracer.fault
         return function(*args, **(kwargs or {}))
 

@@ -36,12 +36,12 @@ inline float4 load_term(Windows input, uint term) {
 
 // Applies the epilogue to a thread's sums, and writes them. `affines` has the scale and shift of the tile's filters.
 inline void store_sums(Sums sums, Tile tile, Pixels own, threadgroup const float2* affines, uint activation,
-                       device const float* residual, long residual_step, device float* out, long out_step, uint filters,
-                       uint area) {
+                       float slope, device const float* residual, long residual_step, device float* out, long out_step,
+                       uint filters, uint area) {
   const uint first = tile.first_filter + tile.row * kFilters;
   for (uint f = 0; f < kFilters; ++f) {
     const float2 affine = affines[tile.row * kFilters + f];
-    sums.of_filter[f] = activate(sums.of_filter[f], {affine.x, affine.y}, activation);
+    sums.of_filter[f] = activate(sums.of_filter[f], {affine.x, affine.y}, activation, slope);
   }
   if (residual_step >= 0) {
     const uint4 from = own.sample * uint(residual_step) + own.place;
@@ -50,6 +50,9 @@ inline void store_sums(Sums sums, Tile tile, Pixels own, threadgroup const float
       for (uint p = 0; p < kPixels; ++p) sums.of_filter[f][p] += float(residual[from[p] + plane]);
     }
   }
+  if (activation >= kFinalRelu) {
+    for (uint f = 0; f < kFilters; ++f) sums.of_filter[f] = activate(sums.of_filter[f], {1.0f, 0.0f}, kRelu);
+  }
   write_sums(sums, own, out, own.sample * uint(out_step) + own.place + first * area, area, int(filters) - int(first));
 }
 
@@ -57,7 +60,7 @@ inline void store_sums(Sums sums, Tile tile, Pixels own, threadgroup const float
 kernel void conv2d(device const float* x, constant long& x_step, device const float* weight,
                    device const float* scale, device const float* shift, device const float* mean,
                    device const float* variance, constant long& terms, constant float& eps, constant long& activation,
-                   device const float* residual, constant long& residual_step, device float* out,
+                   constant float& slope, device const float* residual, constant long& residual_step, device float* out,
                    constant long& out_step, constant long& samples, constant long& in_channels,
                    constant long& in_height, constant long& in_width, constant long& out_channels,
                    constant long& out_height, constant long& out_width, constant long& window, constant long& stride,
@@ -84,5 +87,5 @@ kernel void conv2d(device const float* x, constant long& x_step, device const fl
         windows_of(own, x, uint(x_step), uint(in_height), uint(in_width), uint(out_width), uint(stride), uint(padding));
     sums = multiply(input, weights, tile, staged_terms, staged_weights);
   }
-  store_sums(sums, tile, own, affines, uint(activation), residual, residual_step, out, out_step, filters, area);
+  store_sums(sums, tile, own, affines, uint(activation), slope, residual, residual_step, out, out_step, filters, area);
 }

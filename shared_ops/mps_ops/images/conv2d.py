@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..runtime import Autotuner
-from . import winograd_conv2d as winograd
-from .epilogue import Epilogue, apply_epilogue, output_arguments, plain_epilogue, probe_norm
+from . import winograd
+from .epilogue import Epilogue, finish_sums, output_arguments, plain_epilogue, probe_norm
 from .kernels import (
     LIBRARIES,
     MAX_PRODUCTS,
+    MAX_SPAN,
     PRODUCT_THREADS,
     as_buffer,
     checked_output,
@@ -93,8 +94,7 @@ def plain_conv2d(x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tenso
 def with_torch(x: Tensor, conv: Conv, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Run torch's convolution, and then the epilogue, which works in place unless there is an ``out``."""
     with torch.no_grad():
-        sums = _convolve(x, conv).contiguous()
-    return apply_epilogue(sums, conv.epilogue, residual, sums if out is None else out)
+        return finish_sums(_convolve(x, conv), conv.epilogue, residual, out)
 
 
 def _with_kernel(x: Tensor, conv: Conv, residual: Tensor | None, out: Tensor) -> Tensor:
@@ -106,15 +106,29 @@ def _with_kernel(x: Tensor, conv: Conv, residual: Tensor | None, out: Tensor) ->
     return out
 
 
+def _depthwise(x: Tensor, conv: Conv, residual: Tensor | None, out: Tensor) -> Tensor:
+    tensors = *as_buffer(x), conv.weight, *conv.epilogue.kernel_arguments(conv.weight), *output_arguments(residual, out)
+    sizes = *x.shape[1:], *out.shape[2:], conv.weight.shape[2], conv.stride, conv.padding
+    threads = out.shape[1] * out.shape[2] * -(-out.shape[3] // 4), len(x)
+    LIBRARIES[x.dtype].launch("depthwise_conv2d", *tensors, *sizes, threads=threads, group=(128, 1))
+    return out
+
+
 def _probe(dtype: torch.dtype, device: torch.device, kernel: bool) -> list[Tensor]:
     """Cover each shape of tile, several tiles and rounds of terms, and slices of the channels."""
     draw, results = probe_tensors(dtype, device, kernel), []
-    for window, stride, channels, filters in ((1, 1, 5, 11), (1, 1, 9, 27), (3, 2, 3, 123)):
-        x = draw(2, channels + 1, 14, 15)[:, 1:]
-        conv = Conv(draw(filters, channels, window, window), stride, window // 2, 1, probe_norm(draw, filters))
+    for window, stride, channels, filters, groups in (
+        (1, 1, 5, 11, 1),
+        (1, 1, 9, 27, 1),
+        (3, 2, 3, 123, 1),
+        (5, 2, 3, 3, 3),
+    ):
+        x, weight = draw(2, channels + 1, 14, 15)[:, 1:], draw(filters, channels // groups, window, window)
+        conv = Conv(weight, stride, window // 2, groups, probe_norm(draw, filters)._replace(final_relu=filters == 27))
         sides = conv.output_shape(x.shape)[2:]
         residual, out = draw(2, filters, *sides), draw(2, filters + 1, *sides)[:, 1:]
-        results.append(_with_kernel(x, conv, residual, out) if kernel else plain_conv2d(x, conv, residual))
+        ours = _with_kernel if groups == 1 else _depthwise
+        results.append(ours(x, conv, residual, out) if kernel else plain_conv2d(x, conv, residual))
     return [result.float() for result in results]
 
 
@@ -122,10 +136,10 @@ GATES = gates("conv2d", _probe)
 
 
 def _with_winograd(x: Tensor, conv: Conv, residual: Tensor | None, out: Tensor) -> Tensor:
-    return winograd.convolve(x, conv.weight, conv.epilogue, residual, out)
+    return winograd.convolve(x, conv.weight, (conv.padding,) * 2, conv.epilogue, residual, out)
 
 
-_IMPLEMENTATIONS = {"kernel": _with_kernel, "winograd": _with_winograd}
+_IMPLEMENTATIONS = {"kernel": _with_kernel, "winograd": _with_winograd, "depthwise": _depthwise}
 
 
 def _trial(name: str, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
@@ -138,7 +152,7 @@ def _trial(name: str, x: Tensor, weight: Tensor, stride: int, padding: int) -> T
 # cuDNN rounds the operands to 10 bits by default.
 AUTOTUNER = Autotuner(
     "conv2d",
-    {name: functools.partial(_trial, name) for name in ("torch", *_IMPLEMENTATIONS)},
+    {name: functools.partial(_trial, name) for name in ("torch", "kernel", "winograd")},
     tolerance=1e-4,
     cuda_tolerance=5e-3,
     save_choices=True,
@@ -170,12 +184,15 @@ def planned(make_plan: Callable[..., Plan], x: Tensor, *convs: Conv) -> Plan:
 def _make_plan(x: Tensor, conv: Conv) -> Plan:
     shape, (_, channels, window, _) = conv.output_shape(x.shape), conv.weight.shape
     options = conv.stride, conv.padding
-    if not (conv.groups == 1 and 0 not in shape and has_kernel(GATES, x)):
+    if not (0 < math.prod(shape) <= MAX_SPAN and has_kernel(GATES, x)):
         return Plan(shape, "torch")
     is_short = math.prod(shape) * channels * window**2 <= MAX_PRODUCTS
+    if conv.groups > 1:
+        # A depthwise layer only moves bytes, and with torch's operator its epilogue would move them again.
+        return Plan(shape, "depthwise" if is_short and conv.groups == x.shape[1] == shape[1] else "torch")
     suits = {
         "kernel": is_short and (window == 3 or (window, *options) == (1, 1, 0)),
-        "winograd": (window, *options) == (3, 1, 1) and winograd.covers(x, conv.weight),
+        "winograd": winograd.covers(x, conv.weight, (conv.stride,), (conv.padding,) * 2, 1),
     }
     if not any(suits.values()):
         return Plan(shape, "torch")

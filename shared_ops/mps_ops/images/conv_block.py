@@ -20,6 +20,8 @@ from . import pointwise_conv2d as pointwise
 from .channel_layers import MAX_ELEMENTS, read_norm, suits_kernels, untrained_norm
 from .epilogue import ACTIVATIONS
 from .kernels import MAX_PRODUCTS
+from .trained_conv2d import prefers_winograd
+from .winograd import winograd_conv
 
 # A plane takes at least a threadgroup's work, however few its pixels.
 _MIN_AREA = 256
@@ -174,4 +176,8 @@ def conv_block(
     choices = {} if choices is None else choices
     stride = _stride_for_kernels(x, conv, filters := conv._parameters.get("weight"))
     out = None if stride is None else _with_kernels(x, filters, stride, norm, activation, choices)
-    return batch_norm_activation(conv(x), norm, activation) if out is None else out
+    if out is not None:
+        return out
+    is_winograd = type(conv) is nn.Conv2d and prefers_winograd(x, conv)
+    sums = winograd_conv(x, conv.weight, conv.bias, conv.padding) if is_winograd else conv(x)  # type: ignore[arg-type]
+    return batch_norm_activation(sums, norm, activation)

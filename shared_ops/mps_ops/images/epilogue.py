@@ -23,22 +23,31 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
 }
 ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
-_PIXELS_PER_THREAD = 16
+_FINAL_RELU, _PIXELS_PER_THREAD = 8, 16
 
 
 class Epilogue(NamedTuple):
     """A BatchNorm with running statistics, or a bias, or neither, and then an activation.
 
     Attributes:
-        activation: "none", "silu", "relu", "sigmoid", or "leaky_relu", whose slope is 0.1.
+        activation: "none", "silu", "relu", "sigmoid", or "leaky_relu".
         tensors: Nothing, or a bias, or a BatchNorm's weight, bias, running mean and running variance. Each has the
             shape ``(channels,)``.
         eps: What the BatchNorm adds to the variance.
+        slope: That of a "leaky_relu" below zero.
+        final_relu: Whether a ReLU follows the sum with the shortcut, as in a ResNet.
     """
 
     activation: str = "none"
     tensors: tuple[Tensor, ...] = ()
     eps: float = 0.0
+    slope: float = 0.1
+    final_relu: bool = False
+
+    @classmethod
+    def of_bias(cls, bias: Tensor | None) -> "Epilogue":
+        """Return the epilogue that only adds a convolution's bias, if it has one."""
+        return cls("none", () if bias is None else (bias,))
 
     def check(self, op: str, channels: int) -> None:
         """Raise ``ValueError`` unless this epilogue suits a result with that many channels."""
@@ -48,13 +57,17 @@ class Epilogue(NamedTuple):
         if len(shapes) not in (0, 1, 4) or shapes.count((channels,)) != len(shapes):
             raise ValueError(f"{op}: the epilogue takes 0, 1 or 4 tensors of shape ({channels},), not {shapes}.")
 
+    def activation_arguments(self) -> tuple[int, float]:
+        """Return a kernel's arguments ``activation`` and ``slope``."""
+        return ACTIVATION_NUMBERS[self.activation] + _FINAL_RELU * self.final_relu, float(self.slope)
+
     def kernel_arguments(self, placeholder: Tensor) -> tuple[object, ...]:
-        """Return a kernel's arguments from ``scale`` to ``activation``, with ``placeholder`` for unused tensors."""
-        activation = ACTIVATION_NUMBERS[self.activation]
+        """Return a kernel's arguments from ``scale`` to ``slope``, with ``placeholder`` for unused tensors."""
+        activation = self.activation_arguments()
         if len(self.tensors) == 4:
-            return *self.tensors, 2, self.eps, activation
+            return *self.tensors, 2, float(self.eps), *activation
         shift = self.tensors[0] if self.tensors else placeholder
-        return placeholder, shift, placeholder, placeholder, len(self.tensors), 0.0, activation
+        return placeholder, shift, placeholder, placeholder, len(self.tensors), 0.0, *activation
 
 
 def output_arguments(residual: Tensor | None, out: Tensor) -> tuple[object, ...]:
@@ -70,14 +83,21 @@ def plain_epilogue(x: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Te
         x = functional.batch_norm(x, mean, variance, weight, bias, eps=epilogue.eps)
     elif epilogue.tensors:
         x = x + epilogue.tensors[0].view(-1, *[1] * (x.dim() - 2))
-    x = ACTIVATIONS[epilogue.activation](x)
-    return x if residual is None else x + residual
+    is_leaky = epilogue.activation == "leaky_relu"
+    x = functional.leaky_relu(x, epilogue.slope) if is_leaky else ACTIVATIONS[epilogue.activation](x)
+    x = x if residual is None else x + residual
+    return x.relu() if epilogue.final_relu else x
+
+
+def lanes_for(area: int) -> int:
+    """Return how many threads share a plane of this many pixels."""
+    return -(-area // _PIXELS_PER_THREAD)
 
 
 def _launch(x: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
     samples, channels = x.shape[:2]
     area = x.shape[2:].numel()
-    lanes = -(-area // _PIXELS_PER_THREAD)
+    lanes = lanes_for(area)
     buffer, step = as_buffer(x)
     arguments = buffer, step, *epilogue.kernel_arguments(buffer), *output_arguments(residual, out)
     LIBRARIES[x.dtype].launch(
@@ -96,6 +116,7 @@ def _probe(dtype: torch.dtype, device: torch.device, kernel: bool) -> list[Tenso
     x, residual = 8 * draw(2, 5, 7, 19)[:, 1:4], draw(2, 3, 7, 19)
     cases = [(probe_norm(draw, 3, activation), residual) for activation in ACTIVATIONS]
     results = []
+    cases.append((Epilogue("leaky_relu", slope=0.3, final_relu=True), residual))
     for epilogue, shortcut in [*cases, (Epilogue("relu", (draw(3),)), None), (Epilogue("silu"), None)]:
         out = draw(2, 4, 7, 19)[:, 1:]
         results.append(_launch(x, epilogue, shortcut, out) if kernel else plain_epilogue(x, epilogue, shortcut))
@@ -103,11 +124,6 @@ def _probe(dtype: torch.dtype, device: torch.device, kernel: bool) -> list[Tenso
 
 
 GATES = gates("epilogue", _probe)
-
-
-def can_fuse_epilogue(x: Tensor) -> bool:
-    """Return whether a layer on ``x`` needs no gradient or autocast, and ``apply_epilogue`` would take one pass."""
-    return not torch.is_grad_enabled() and has_kernel(GATES, x) and not torch.is_autocast_enabled(x.device.type)
 
 
 def apply_epilogue(x: Tensor, epilogue: Epilogue, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -131,3 +147,12 @@ def apply_epilogue(x: Tensor, epilogue: Epilogue, residual: Tensor | None = None
         return _launch(x, epilogue, residual, out)
     with torch.no_grad():
         return out.copy_(plain_epilogue(x, epilogue, residual))
+
+
+def finish_sums(sums: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor | None) -> Tensor:
+    """Apply the epilogue to what one of torch's convolutions has just made, in place unless there is an ``out``."""
+    sums = sums.contiguous()
+    is_empty = not (epilogue.tensors or epilogue.final_relu) and epilogue.activation == "none"
+    if is_empty and residual is None and out is None:
+        return sums
+    return apply_epilogue(sums, epilogue, residual, sums if out is None else out)

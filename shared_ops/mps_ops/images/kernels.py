@@ -14,14 +14,15 @@ from torch import Tensor
 
 from ..runtime import KernelGate, Library
 
-_FILES = [f"images/{name}.metal" for name in ("epilogue", "products", "conv2d", "separable_conv2d", "pyramid_pool")]
+_FILES = [f"images/{name}.metal" for name in ("epilogue", "products", "conv2d", "separable_conv2d", "depthwise")]
+_FILES += ["images/pyramid_pool.metal", "images/resample.metal"]
 _FLOAT_LIBRARY = Library.from_files("bits.metal", *_FILES)
 # Only tensors are pointers to device memory, so this changes what is stored and leaves all arithmetic in float32.
 _HALF_LIBRARY = Library(re.sub(r"(device (?:const )?|typedef )float\b", r"\1half", _FLOAT_LIBRARY.source))
 LIBRARIES = {torch.float32: _FLOAT_LIBRARY, torch.float16: _HALF_LIBRARY}
 
 # The kernels index with 32-bit integers. A tensor's span, from its first element to its last, must not exceed this.
-_MAX_SPAN = 2**31 - 1
+MAX_SPAN = 2**31 - 1
 # A launch with more multiplications could run for over 0.1 s on an M1.
 MAX_PRODUCTS = 2**32
 # These follow products.metal.
@@ -43,7 +44,7 @@ def gates(name: str, probe: Probe) -> dict[torch.dtype, KernelGate]:
 def has_kernel(by_dtype: Mapping[torch.dtype, KernelGate], x: Tensor, *others: Tensor | None) -> bool:
     """Return whether an op's kernel can run on ``x`` and on the other batches that it reads or writes."""
     for batch in (x, *others):
-        if batch is not None and not (batch.numel() and batch.stride(0) * batch.shape[0] <= _MAX_SPAN):
+        if batch is not None and not (batch.numel() and batch.stride(0) * batch.shape[0] <= MAX_SPAN):
             return False
     return x.dtype in by_dtype and by_dtype[x.dtype].is_open(x.device)
 

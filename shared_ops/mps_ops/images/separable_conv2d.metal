@@ -10,6 +10,7 @@ struct Depthwise {
   device const float* weight;
   threadgroup const float2* affines;
   uint activation;
+  float slope;
 };
 
 // Adds the products of three taps with a row of a window. The lowest bits of `inside` say which lie in the image.
@@ -31,15 +32,16 @@ inline float4 load_term(Depthwise input, uint channel) {
     }
   }
   const float2 affine = input.affines[channel];
-  return activate(sums, {affine.x, affine.y}, input.activation);
+  return activate(sums, {affine.x, affine.y}, input.activation, input.slope);
 }
 
 kernel void separable_conv2d(
     device const float* x, constant long& x_step, device const float* depth_weight, device const float* depth_scale,
     device const float* depth_shift, device const float* depth_mean, device const float* depth_variance,
-    constant long& depth_terms, constant float& depth_eps, constant long& depth_activation, device const float* weight,
-    device const float* scale, device const float* shift, device const float* mean, device const float* variance,
-    constant long& terms, constant float& eps, constant long& activation, device const float* residual,
+    constant long& depth_terms, constant float& depth_eps, constant long& depth_activation,
+    constant float& depth_slope, device const float* weight, device const float* scale, device const float* shift,
+    device const float* mean, device const float* variance, constant long& terms, constant float& eps,
+    constant long& activation, constant float& slope, device const float* residual,
     constant long& residual_step, device float* out, constant long& out_step, constant long& samples,
     constant long& in_channels, constant long& in_height, constant long& in_width, constant long& out_channels,
     constant long& stride, constant long& rows, uint group [[threadgroup_position_in_grid]],
@@ -66,7 +68,7 @@ kernel void separable_conv2d(
   const Windows windows = windows_of(own, x, uint(x_step), height, width, out_width, step, 1);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  const Depthwise input = {windows, depth_weight, depth_affines, uint(depth_activation)};
+  const Depthwise input = {windows, depth_weight, depth_affines, uint(depth_activation), depth_slope};
   const Sums sums = multiply(input, {weight, filters, channels, false}, tile, staged_terms, staged_weights);
-  store_sums(sums, tile, own, affines, uint(activation), residual, residual_step, out, out_step, filters, area);
+  store_sums(sums, tile, own, affines, uint(activation), slope, residual, residual_step, out, out_step, filters, area);
 }

@@ -66,7 +66,7 @@ def _trial_layers(depth_weight: Tensor, weight: Tensor, stride: int) -> tuple[Co
 
 def _trial_of_torch(x: Tensor, depth_weight: Tensor, weight: Tensor, stride: int) -> Tensor:
     depthwise, pointwise = _trial_layers(depth_weight, weight, stride)
-    return with_torch(with_torch(x, depthwise), pointwise)
+    return with_torch(conv2d(x, depthwise), pointwise)
 
 
 def _trial_of_kernel(x: Tensor, depth_weight: Tensor, weight: Tensor, stride: int) -> Tensor:
@@ -90,6 +90,7 @@ def _make_plan(x: Tensor, depthwise: Conv, pointwise: Conv) -> Plan:
     fits = (
         (depthwise.weight.shape, depthwise.padding) == ((channels, 1, 3, 3), 1)
         and (pointwise.weight.shape[1:], pointwise.stride, pointwise.padding) == ((channels, 1, 1), 1, 0)
+        and not depthwise.epilogue.final_relu
         and channels <= _MAX_CHANNELS
         and 0 < math.prod(shape) * channels <= MAX_PRODUCTS
         and has_kernel(GATES, x)

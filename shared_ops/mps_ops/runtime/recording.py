@@ -1,7 +1,8 @@
 """Record the launches of a function once, and repeat them without the Python code that led to them.
 
 A small network spends most of its time on the host, in checks and allocations that come out the same in each call.
-A recording keeps the tensors of one call, and only queues the same kernels on them again.
+A recording keeps the tensors that our kernels write, and only queues the same launches again. An operator of torch's
+makes a new result in each replay, and the launches that read it are given that one, so nothing is copied.
 """
 
 import functools
@@ -17,26 +18,8 @@ from .metal import MetalProgram
 from .source import Signature
 
 _ATEN = torch.ops.aten
-# These only allocate memory or describe it, though their schemas do not mark them as views.
-_WITHOUT_WORK = (_ATEN.empty, _ATEN.empty_like, _ATEN.new_empty, _ATEN._unsafe_view)
-# These run the same code whether they are given their result or allocate it.
-_WITH_OUT = {getattr(_ATEN, name).default: getattr(_ATEN, name).out for name in ("cat", "exp", "mm", "bmm")}
-_WITH_OUT |= {_ATEN.add.Tensor: _ATEN.add.out, _ATEN.mul.Tensor: _ATEN.mul.out}
-
-
-def _recompute(result: Tensor, compute: Callable[[], Tensor]) -> None:
-    result.copy_(compute())
-
-
-def _is_view(operator: Any, args: Any, result: Any) -> bool:
-    """Return whether an operator only described its first argument's memory anew.
-
-    The schemas of ``contiguous`` and ``reshape`` say so even when they copy. torch usually splits them into a copy and
-    a view first, but not for a tensor that was made in inference mode.
-    """
-    if not (operator.is_view and isinstance(result, Tensor)):
-        return bool(operator.is_view)
-    return bool(result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr())
+# These only allocate memory.
+_ALLOCATIONS = (_ATEN.empty, _ATEN.empty_like, _ATEN.new_empty)
 
 
 class Launch(NamedTuple):
@@ -65,57 +48,142 @@ class LaunchMode(TorchDispatchMode):
         raise NotImplementedError
 
 
-class Recording(LaunchMode):
-    """Records each of our kernels and of torch's operators that runs within its ``with`` block.
+class _Fresh:
+    """Stands for a tensor whose memory is new in each replay: an input, a result of torch's, or a view of either."""
 
-    The code in the block must need no gradients, and what it launches must not depend on the values in its tensors.
+    def __init__(self, slot: int, tensor: Tensor, base: Tensor) -> None:
+        self._slot, self._offset = slot, tensor.storage_offset() - base.storage_offset()
+        self._layout = None if tensor is base else (tensor.shape, tensor.stride())
+
+    def among(self, bases: list[Tensor]) -> Tensor:
+        base = bases[self._slot]
+        return base if self._layout is None else base.as_strided(*self._layout, base.storage_offset() + self._offset)
+
+
+def _resolved(arguments: Sequence[Any], bases: list[Tensor]) -> list[Any]:
+    return [
+        each.among(bases) if type(each) is _Fresh else _resolved(each, bases) if type(each) is list else each
+        for each in arguments
+    ]
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _memory(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Recording(LaunchMode):
+    """Records each of our kernels and of torch's operators that a function runs.
+
+    The function must need no gradients, and what it launches must not depend on the values in its tensors.
 
     Args:
-        max_bytes: The recording gives up when the tensors that were made in the block have more bytes than this.
+        max_bytes: The recording gives up when the tensors that the function has made have more bytes than this.
 
     Attributes:
-        is_complete: Whether it can be replayed. It cannot if it grew too large, or an operator gave no single tensor.
+        is_complete: Whether it can be replayed. It cannot if it grew too large, or an operator gave a number.
     """
 
     def __init__(self, max_bytes: int) -> None:
         super().__init__()
-        self.is_complete = True
-        self._steps: list[Callable[[], object]] = []
-        self._bytes_left = max_bytes
+        self.is_complete, self._bytes_left = True, max_bytes
+        # Each step takes the list of a replay's fresh tensors, and adds those that it makes.
+        self._steps: list[Callable[[list[Tensor]], object]] = []
+        self._results: list[Any] = []
+        # While recording: the slot and the tensor of each fresh memory, and how many slots there are.
+        self._bases: dict[int, tuple[int, Tensor]] = {}
+        self._slots = 0
+
+    def _add_base(self, tensor: Tensor) -> None:
+        self._bases.setdefault(_memory(tensor), (self._slots, tensor))
+        self._slots += 1
+
+    def _marked(self, value: Any) -> Any:
+        """Return an argument with a ``_Fresh`` in place of each fresh tensor."""
+        if isinstance(value, list | tuple) and _tensors_in(value):
+            return list(map(self._marked, value))
+        if not (isinstance(value, Tensor) and (found := self._bases.get(_memory(value)))):
+            return value
+        self.is_complete &= value.dtype == found[1].dtype
+        return _Fresh(found[0], value, found[1])
 
     def launch(self, launch: Launch) -> None:
-        (step := launch.bind())()
-        self.add(step)
-
-    def add(self, step: Callable[[], object]) -> None:
-        """Record a function that repeats one launch, and keeps its tensors alive."""
-        if self.is_complete:
-            self._steps.append(step)
+        queue = functools.partial(launch.program.launch, launch.signature.name)
+        queue(launch.arguments, launch.groups, launch.group)
+        if not self.is_complete:
+            return
+        arguments, grid = self._marked(launch.arguments), (launch.groups, launch.group)
+        if any(type(each) is _Fresh for each in arguments):
+            self._steps.append(lambda bases: queue(_resolved(arguments, bases), *grid))
+        else:
+            bound = launch.bind()
+            self._steps.append(lambda _: bound())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = functools.partial(operator, *args, **kwargs or {})
-        result = call()
-        if _is_view(operator, args, result):
-            return result
-        if operator._schema.is_mutable:
-            self.add(call)
-            return result
-        self._bytes_left -= result.nbytes if isinstance(result, Tensor) else 0
-        if self._bytes_left < 0 or not isinstance(result, Tensor):
-            self.is_complete, self._steps = False, []
-        elif operator in _WITH_OUT:
-            self.add(functools.partial(_WITH_OUT[operator], *args, **kwargs or {}, out=result))
-        elif operator.overloadpacket not in _WITHOUT_WORK:
-            self.add(functools.partial(_recompute, result, call))
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        if self.is_complete:
+            self._add_operator(operator, args, kwargs, result)
+        if not self.is_complete:
+            self._steps, self._bases = [], {}
         return result
 
-    def replay(self) -> None:
-        """Queue the launches again. They read what their tensors hold now, and overwrite the earlier results.
+    def _add_operator(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        # Schemas do not tell views from copies: `contiguous` and `reshape` may be either.
+        given = set(map(_memory, _tensors_in([*args, *kwargs.values()])))
+        results = _tensors_in(result)
+        made = [place for place, tensor in enumerate(results) if _memory(tensor) not in given]
+        self._bytes_left -= sum(results[place].nbytes for place in made)
+        is_mutable = operator._schema.is_mutable
+        self.is_complete &= self._bytes_left >= 0 and bool(results or is_mutable)
+        if operator.overloadpacket in _ALLOCATIONS or not (made or is_mutable):
+            return
+        positional, names, values = (
+            list(map(self._marked, args)),
+            list(kwargs),
+            list(map(self._marked, kwargs.values())),
+        )
+
+        def step(bases: list[Tensor]) -> None:
+            new = operator(*_resolved(positional, bases), **dict(zip(names, _resolved(values, bases), strict=True)))
+            bases += map(_tensors_in(new).__getitem__, made)
+
+        self._steps.append(step)
+        for place in made:
+            self._add_base(results[place])
+
+    def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tensors that a function gives for contiguous inputs, and record its launches."""
+        # Tensors that were made in inference mode could not be overwritten outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            # With memory of their own, the inputs cannot be taken for each other or for a weight.
+            inputs = [each.clone() for each in inputs]
+            for tensor in inputs:
+                self._add_base(tensor)
+            with self:
+                results = function(*inputs)
+            self._results = list(map(self._marked, results)) if self.is_complete else []
+            bases, self._bases = dict(self._bases.values()), {}
+            return self._own_results(bases) if self.is_complete else list(results)
+
+    def _own_results(self, bases: Any) -> list[Tensor]:
+        """Return results that the next replay does not overwrite."""
+        return [each.among(bases) if type(each) is _Fresh else each.clone() for each in self._results]
+
+    def replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Queue the launches again, for contiguous inputs like the recorded ones, and return the new results.
 
         Raises:
             RuntimeError: If the recording is not complete.
         """
         if not self.is_complete:
             raise RuntimeError("This recording is not complete, so it cannot be replayed.")
+        bases = list(inputs)
         for step in self._steps:
-            step()
+            step(bases)
+        return self._own_results(bases)

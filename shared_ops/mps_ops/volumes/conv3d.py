@@ -1,4 +1,4 @@
-"""A 3-D convolution by torch's own operator, by Winograd's method, or as a 2-D one, whichever is fastest.
+"""A 3-D convolution by torch's own operator, by Winograd's method, by a direct sum or as a 2-D one: the fastest.
 
 ``mps`` is reported to run a 2-D convolution far faster than a 3-D one.
 Each output plane depends on a few neighbouring slices of the input, one for each "tap" of the weight along the
@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._registration import registered
-from ..images import Epilogue, apply_epilogue, can_fuse_epilogue
+from ..images import Epilogue, checked_output, finish_sums, winograd
 from ..runtime import Autotuner, KernelGate, Library, commit
-from . import winograd
+from . import direct_conv3d
 from .voxels import MAX_ELEMENTS, probe_values
 
 # One number each for the depth, the height and the width.
@@ -28,8 +28,6 @@ _LIBRARY = Library.from_files("volumes/voxels.metal", "volumes/conv3d.metal")
 UNSAFE_CONV2D_SIZE = 65_536
 # Without gradients, a stack with more elements than this is built and convolved in pieces.
 _MAX_WHOLE_STACK = 2**22
-# With fewer channels, Winograd's transforms cost more arithmetic than it saves, so it is not timed.
-_MIN_WINOGRAD_CHANNELS = 8
 
 
 class StackLayout(NamedTuple):
@@ -162,13 +160,18 @@ def _as_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, p
 
 
 def _winograd(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> Tensor:
-    return winograd.winograd_conv3d(x, weight, bias, padding, relu=False)
+    return winograd.winograd_conv(x, weight, bias, padding)
+
+
+def _direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> Tensor:
+    out = x.new_empty(direct_conv3d.output_shape(x, weight, stride, padding))
+    return direct_conv3d.convolve(x, weight, stride, padding, Epilogue.of_bias(bias), None, out)
 
 
 # cuDNN rounds the operands to 10 bits by default.
 AUTOTUNER = Autotuner(
     "conv3d",
-    {"torch": _torch, "conv2d": _as_conv2d, "winograd": _winograd},
+    {"torch": _torch, "conv2d": _as_conv2d, "winograd": _winograd, "direct": _direct},
     tolerance=1e-4,
     cuda_tolerance=5e-3,
     save_choices=True,
@@ -187,17 +190,22 @@ def _fastest(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, pad
     stack_is_safe = batch * depth < UNSAFE_CONV2D_SIZE and 0 < x.numel() * taps <= MAX_ELEMENTS
     if not (shapes_match and stack_is_safe):
         return "torch"
-    is_covered = AUTOTUNER.fixed() in (None, "winograd") and winograd.covers(x, weight, stride, padding, groups)
-    without = () if is_covered and min(channels, out_channels) >= _MIN_WINOGRAD_CHANNELS else ("winograd",)
-    growth, min_length, options = out_channels / channels, max(taps, *window), (stride, padding, groups)
+    fixed, options = AUTOTUNER.fixed(), (stride, padding, groups)
+    is_wide = fixed or min(channels, out_channels) >= winograd.MIN_CHANNELS
+    suits = {
+        "winograd": fixed in (None, "winograd") and is_wide and winograd.covers(x, weight, *options),
+        "direct": fixed in (None, "direct")
+        and not torch.is_grad_enabled()
+        and direct_conv3d.covers(x, weight, *options),
+    }
+    without = tuple(name for name, is_suitable in suits.items() if not is_suitable)
+    growth, min_length = out_channels / channels, max(taps, *window)
     name = AUTOTUNER.pick(x, weight, bias, options=options, growth=growth, min_length=min_length, without=without)
-    # The user may have named Winograd for all layers.
-    return "torch" if name == "winograd" and not is_covered else name
+    # The user may have named one of those two for all layers.
+    return "torch" if name in without else name
 
 
-def conv3d(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int, relu: bool = False
-) -> Tensor:
+def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> Tensor:
     """Compute torch's ``conv3d`` with whichever implementation is fastest on this GPU.
 
     Args:
@@ -207,7 +215,6 @@ def conv3d(
         stride: The step along the depth, the height and the width.
         padding: The zeros added at both ends of each of those axes.
         groups: The number of groups of channels that are convolved separately.
-        relu: Whether to apply a ReLU. Without gradients, it shares one pass with the bias.
 
     Returns:
         A tensor of shape ``(batch, out_channels, out_depth, out_height, out_width)``.
@@ -216,10 +223,26 @@ def conv3d(
     if not x.is_cpu:
         x = x.contiguous()  # mps gets a slice of the channels wrong: https://github.com/pytorch/pytorch/issues/169342
         name = _fastest(x, weight, bias, *options)
-    if name == "winograd":
-        return winograd.winograd_conv3d(x, weight, bias, padding, relu)
-    if relu and bias is not None and x.dim() == 5 and can_fuse_epilogue(x):
-        out = AUTOTUNER.implementations[name](x, weight, None, *options).contiguous()
-        return apply_epilogue(out, Epilogue("relu", (bias,)), out=out)
-    out = AUTOTUNER.implementations[name](x, weight, bias, *options)
-    return out.relu_() if relu else out
+    return AUTOTUNER.implementations[name](x, weight, bias, *options)
+
+
+@torch.no_grad()
+def conv3d_with_epilogue(
+    x: Tensor,
+    weight: Tensor,
+    stride: Triple,
+    padding: Triple,
+    groups: int,
+    epilogue: Epilogue,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Compute ``conv3d`` for inference. The last three arguments are as for ``conv2d``, and the rest as above."""
+    name = "torch" if x.is_cpu else _fastest(x, weight, None, stride, padding, groups)
+    if name not in ("winograd", "direct"):
+        sums = AUTOTUNER.implementations[name](x.contiguous(), weight.contiguous(), None, stride, padding, groups)
+        return finish_sums(sums, epilogue, residual, out)
+    out = checked_output("conv3d", x, direct_conv3d.output_shape(x, weight, stride, padding), out, residual)
+    if name == "direct":
+        return direct_conv3d.convolve(x, weight, stride, padding, epilogue, residual, out)
+    return winograd.convolve(x, weight, padding, epilogue, residual, out)

@@ -1,5 +1,5 @@
 // The spatial half of a 3 × 3 × 3 convolution of an upsampled volume, whose channels were mixed before upsampling.
-// It needs voxels.metal.
+// It needs voxels.metal, and epilogue.metal of the images.
 //
 // `coarse` has the shape (volumes, 27, depth, height, width): a coarse volume for each tap of each filter. The result
 // is the sum over the taps of that volume, upsampled by two and shifted by the tap, with zeros beyond its edges.
@@ -27,21 +27,22 @@ inline Term term_at(uint number, uint i, uint length) {
   return {tap, min(max(i + which, 1u) - 1, length - 1), weights};
 }
 
-// Each thread writes the 8 outputs of one coarse voxel. It adds `skip_term`, which has the result's shape, and its
-// channel's `shift`, if there are any, and applies a ReLU if asked to.
-kernel void upsampled_conv3d_forward(device const float* coarse, device const float* skip_term,
-                                     device const float* shift, device float* out, constant long& count,
-                                     constant long& channels, constant long& depth, constant long& height,
-                                     constant long& width, constant long& has_skip_term, constant long& has_shift,
-                                     constant long& relu, uint id [[thread_position_in_grid]]) {
+// Each thread writes the 8 outputs of one coarse voxel. It adds `skip_term`, which has the result's shape and may be
+// `out` itself, unless `skip_step` is negative. Then it applies the epilogue, which has no shortcut.
+kernel void upsampled_conv3d_forward(device const float* coarse, device const float* scale, device const float* shift,
+                                     device const float* mean, device const float* variance, constant long& terms,
+                                     constant float& eps, constant long& activation, constant float& slope,
+                                     device const float* skip_term, constant long& skip_step, device float* out,
+                                     constant long& out_step, constant long& count, constant long& channels,
+                                     constant long& depth, constant long& height, constant long& width,
+                                     uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
   const uint planes = uint(depth), rows = uint(height), columns = uint(width), size = planes * rows * columns;
   const Voxel at = voxel_at(id, planes, rows, columns);
   Term across[7];
   for (uint k = 0; k < 7; ++k) across[k] = term_at(k, at.x, columns);
-  const float own_shift = has_shift ? shift[at.volume % uint(channels)] : 0.0f;
   float2 sums[2][2];
-  sums[0][0] = sums[0][1] = sums[1][0] = sums[1][1] = float2(own_shift);
+  sums[0][0] = sums[0][1] = sums[1][0] = sums[1][1] = float2(0.0f);
   for (uint i = 0; i < 7; ++i) {
     const Term z = term_at(i, at.z, planes);
     float2 upper = float2(0.0f), lower = float2(0.0f);
@@ -58,11 +59,15 @@ kernel void upsampled_conv3d_forward(device const float* coarse, device const fl
       sums[plane][1] += lower * z.weights[plane];
     }
   }
-  const uint corner = (((at.volume * planes + at.z) * 2 * rows + at.y) * 2 * columns + at.x) * 2;
-  for (uint which = 0; which < 8; ++which) {
-    const uint z = which / 4, y = which / 2 % 2, x = which % 2, place = corner + (2 * rows * z + y) * 2 * columns + x;
-    const float value = sums[z][y][x] + (has_skip_term ? skip_term[place] : 0.0f);
-    out[place] = relu && value < 0.0f ? 0.0f : value;
+  const uint sample = at.volume / uint(channels), channel = at.volume % uint(channels);
+  const Affine affine = fold(scale, shift, mean, variance, uint(terms), eps, channel);
+  const uint corner = (((channel * planes + at.z) * 2 * rows + at.y) * 2 * columns + at.x) * 2;
+  for (uint z = 0; z < 2; ++z) {
+    const uint4 places = corner + 4 * rows * columns * z + uint4(0u, 1u, 2 * columns, 2 * columns + 1);
+    float4 values = float4(sums[z][0].x, sums[z][0].y, sums[z][1].x, sums[z][1].y);
+    for (uint i = 0; i < 4; ++i) values[i] += skip_step >= 0 ? skip_term[sample * uint(skip_step) + places[i]] : 0.0f;
+    values = activate(values, affine, uint(activation), slope);
+    for (uint i = 0; i < 4; ++i) out[sample * uint(out_step) + places[i]] = values[i];
   }
 }
 

@@ -1,4 +1,5 @@
-// The transforms of Winograd's F(4, 3) convolution along three axes. It needs voxels.metal and winograd_lines.metal.
+// The transforms of Winograd's F(4, 3) convolution along three axes. It needs voxels.metal, and
+// epilogue.metal and winograd_lines.metal of the images.
 //
 // The output is cut into tiles of 4 × 4 × 4 voxels, numbered through the whole batch. A tile's 6 × 6 × 6 inputs become
 // 216 values, one for each triple of the points. A launch takes `count` tiles from `first_tile` on,
@@ -7,25 +8,14 @@
 // A threadgroup takes kTiles tiles of one channel, with six threads for each. Each thread first transforms one plane,
 // and after a barrier some lines along the depth. So no thread needs more than 36 values in its registers.
 
-// This must match winograd.py.
+// This must match images/winograd.py.
 constant constexpr uint kTiles = 16;
-
-// The transpose of to_outputs, which takes the gradients of four outputs to the six points.
-inline Line from_outputs(Line g) {
-  const float even_a = g.at[0] + kA * kA * g.at[2], odd_a = kA * (g.at[1] + kA * kA * g.at[3]);
-  const float even_b = g.at[0] + kB * kB * g.at[2], odd_b = kB * (g.at[1] + kB * kB * g.at[3]);
-  return {{g.at[0], even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b, g.at[3]}};
-}
-
-inline Line to_points(Line line, bool is_output) {
-  if (is_output) return from_outputs(line);
-  return from_inputs(line);
-}
 
 // Transforms the tiles of the input, which start `pad_...` voxels before those of the output. With `is_gradient`, it
 // transforms the tiles of the output's gradient instead.
-kernel void winograd_to_points(device const float* volumes, device float* points, constant long& channels,
-                               constant long& depth, constant long& height, constant long& width,
+kernel void winograd_to_points(device const float* volumes, constant long& volumes_step, device float* points,
+                               constant long& channels, constant long& depth, constant long& height,
+                               constant long& width,
                                constant long& tiles_z, constant long& tiles_y, constant long& tiles_x,
                                constant long& first_tile, constant long& count, constant long& pad_z,
                                constant long& pad_y, constant long& pad_x, constant long& is_gradient,
@@ -38,14 +28,14 @@ kernel void winograd_to_points(device const float* volumes, device float* points
   const Voxel at = voxel_at(uint(first_tile) + tile, uint(tiles_z), uint(tiles_y), uint(tiles_x));
   // A negative position wraps round to a large one.
   const uint z = 4 * at.z + part - uint(pad_z), top = 4 * at.y - uint(pad_y), left = 4 * at.x - uint(pad_x);
-  const uint first_row = ((at.volume * uint(channels) + channel) * uint(depth) + z) * uint(height);
+  const uint first = at.volume * uint(volumes_step) + (channel * uint(depth) + z) * uint(height) * uint(width);
   Line rows[6];
   for (uint y = 0; y < 6; ++y) {
     const bool has_row = is_real && part < window && z < uint(depth) && y < window && top + y < uint(height);
     Line row;
     for (uint x = 0; x < 6; ++x) {
       const bool inside = has_row && x < window && left + x < uint(width);
-      row.at[x] = inside ? volumes[(first_row + top + y) * uint(width) + left + x] : 0.0f;
+      row.at[x] = inside ? volumes[first + (top + y) * uint(width) + left + x] : 0.0f;
     }
     rows[y] = to_points(row, is_output);
   }
@@ -67,12 +57,15 @@ kernel void winograd_to_points(device const float* volumes, device float* points
   }
 }
 
-// Transforms the products back into the output's tiles, adds each channel's `shift`, and applies a ReLU if asked to.
-kernel void winograd_to_outputs(device const float* points, device const float* shift, device float* out,
+// Transforms the products back into the output's tiles, and applies the epilogue.
+kernel void winograd_to_outputs(device const float* points, device const float* scale, device const float* shift,
+                                device const float* mean, device const float* variance, constant long& terms,
+                                constant float& eps, constant long& activation, constant float& slope,
+                                device const float* residual, constant long& residual_step, device float* out,
+                                constant long& out_step,
                                 constant long& channels, constant long& depth, constant long& height,
                                 constant long& width, constant long& tiles_z, constant long& tiles_y,
                                 constant long& tiles_x, constant long& first_tile, constant long& count,
-                                constant long& has_shift, constant long& relu,
                                 uint2 group [[threadgroup_position_in_grid]],
                                 uint lane [[thread_index_in_threadgroup]]) {
   threadgroup float planes[6 * 16 * kTiles];
@@ -95,17 +88,19 @@ kernel void winograd_to_outputs(device const float* points, device const float* 
   const uint own_slot = lane / 4, own_tile = group.x * kTiles + own_slot;
   if (own_slot >= kTiles || own_tile >= uint(count)) return;
   const Voxel at = voxel_at(uint(first_tile) + own_tile, uint(tiles_z), uint(tiles_y), uint(tiles_x));
-  const uint column = 4 * at.x + lane % 4, first_plane = (at.volume * uint(channels) + channel) * uint(depth);
-  const float own_shift = has_shift ? shift[channel] : 0.0f;
+  const uint column = 4 * at.x + lane % 4, first_plane = channel * uint(depth);
+  const Affine affine = fold(scale, shift, mean, variance, uint(terms), eps, channel);
   for (uint y = 0; y < 4; ++y) {
     Line line;
     for (uint i = 0; i < 6; ++i) line.at[i] = planes[(16 * i + 4 * y + lane % 4) * kTiles + own_slot];
     line = to_outputs(line);
+    const float4 values =
+        activate(float4(line.at[0], line.at[1], line.at[2], line.at[3]), affine, uint(activation), slope);
     for (uint i = 0; i < 4; ++i) {
       const uint z = 4 * at.z + i, row = 4 * at.y + y;
-      const float value = line.at[i] + own_shift;
       if (z < uint(depth) && row < uint(height) && column < uint(width)) {
-        out[((first_plane + z) * uint(height) + row) * uint(width) + column] = relu && value < 0.0f ? 0.0f : value;
+        const uint place = ((first_plane + z) * uint(height) + row) * uint(width) + column;
+        store(values[i], uint(activation), residual, residual_step, out, out_step, at.volume, place);
       }
     }
   }

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import mps_ports
-from mps_ports._core.fallback import FALLBACKS
 
 
 @pytest.fixture(scope="session")
@@ -17,13 +16,6 @@ def head_class():
 def _unpatch():
     yield
     mps_ports.unpatch()
-
-
-@pytest.fixture
-def fallbacks():
-    """The reasons for the fallbacks that this test causes, by port and work."""
-    FALLBACKS.clear()
-    return FALLBACKS
 
 
 @pytest.fixture(scope="session")

@@ -18,11 +18,13 @@ from yolox.models import YoloxHead, YoloxModule
 from yolox.models.network_blocks import Bottleneck
 from yolox.utils import fuse_model
 
+import mps_ports
 import mps_sim
 from helpers import relative_error
+from mps_ops.compiler import FusedNetwork
+from mps_ops.compiler.networks import network
+from mps_ports._core.networks import graphs
 from mps_ports.yolox import Detector, detect, port
-from mps_ports.yolox._inference import prepared, replay
-from mps_ports.yolox._inference.layers import Block
 from small_yolox import build
 
 # The largest error in these tests is 9e-6. Upstream's own in float32 is then 5e-6.
@@ -74,7 +76,7 @@ def test_results_are_upstreams(mps, fix, images, fallbacks, implementation, dept
     assert not fallbacks
 
 
-@pytest.mark.parametrize(("implementation", "launches"), [("kernel", 103), ("torch", 359)])
+@pytest.mark.parametrize(("implementation", "launches"), [("kernel", 103), ("torch", 215)])
 def test_launches_for_one_image(simulate, mps, fix, stock, implementation, launches):
     """The kernels need under 130, from the upload to the detections. The width of the layers changes no count."""
     fix(conv2d=implementation, separable_conv2d=implementation)
@@ -139,13 +141,13 @@ def test_a_replay_takes_new_images_and_keeps_earlier_results(mps, fix, images, m
     model = port(copy.deepcopy(stock)).to(mps)
     with torch.inference_mode():
         first, second = (model(images[:1].to(mps)) for _ in range(2))
-    monkeypatch.setattr(Block, "read", lambda block: pytest.fail("The call was not replayed."))
+    monkeypatch.setattr(FusedNetwork, "_run", lambda *_: pytest.fail("The call was not replayed."))
     assert error(model.to(mps), stock, images[1:]) < TOLERANCE
     assert torch.equal(first, second)
 
 
 def test_a_large_call_keeps_none_of_its_tensors(simulate, stock, images, mps, monkeypatch):
-    monkeypatch.setattr(replay, "_MAX_BYTES", 50_000)
+    monkeypatch.setattr(network, "_MAX_RECORDED_BYTES", 50_000)
     model = port(copy.deepcopy(stock)).to(mps)
     model(images.to(mps))
     gc.collect()
@@ -196,7 +198,7 @@ def test_a_bias_that_is_added_after_the_first_call(model, stock, images, fallbac
     for conv in (first_conv(model).conv, first_conv(stock).conv):
         conv.bias = nn.Parameter(conv.weight.new_ones(len(conv.weight)))
     assert error(model, stock, images) < TOLERANCE
-    assert "follows a bias" in fallbacks["yolox", "Inference with YoloxModule"][0]
+    assert not fallbacks
 
 
 def test_upstreams_own_folding(model, stock, images, fallbacks):
@@ -206,7 +208,7 @@ def test_upstreams_own_folding(model, stock, images, fallbacks):
 
 def test_it_is_recorded_once(model, images, mps, monkeypatch):
     expected = model(images.to(mps))
-    monkeypatch.setattr(prepared, "trace", lambda model: pytest.fail("The model was recorded again."))
+    monkeypatch.setattr(graphs, "fuse_network", lambda *_: pytest.fail("The model was recorded again."))
     with torch.enable_grad():
         assert model(images[..., :32].to(mps)).requires_grad
     model.train().eval().load_state_dict(model.state_dict())
@@ -220,10 +222,9 @@ def test_state_dicts_copies_and_pickles_are_unchanged(model, stock, images):
     assert b"mps_ports" not in saved
     loaded = pickle.loads(saved)
     assert type(loaded) is YoloxModule
-    assert vars(loaded).keys() == vars(twin).keys() == vars(stock).keys()
+    assert torch.equal(loaded.cpu()(images), stock(images))
     first_conv(model).conv.weight.zero_()
     assert error(twin, stock, images) < TOLERANCE
-    assert vars(twin).keys() == vars(model).keys() != vars(stock).keys()
 
 
 def test_a_model_is_freed_with_its_last_reference(stock, images, mps):
@@ -290,22 +291,46 @@ def bottleneck_of(cls):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (bottleneck_of(AddsInPlace), "changes a tensor in place"),
         (bottleneck_of(KeepsItsResult), "keeps a tensor"),
-        (bottleneck_of(LooksAtValues), "could not be recorded"),
-        (lambda model: setattr(model.head, "__class__", HalfPixelHead), "other results than upstream's code"),
-        (lambda model: setattr(first_conv(model), "act", nn.GELU()), "calls gelu"),
-        (lambda model: setattr(first_conv(model), "act", nn.LeakyReLU(0.2)), "uses a LeakyReLU"),
-        (lambda model: setattr(model.backbone.upsample, "mode", "bilinear"), "uses a Upsample"),
-        (lambda model: setattr(first_conv(model).conv, "padding_mode", "replicate"), "a convolution has settings"),
-        (lambda model: first_conv(model).bn._buffers.update(running_mean=None, running_var=None), "batch statistics"),
+        (bottleneck_of(LooksAtValues), "reads a tensor's values"),
+        (bottleneck_of(AddsInPlace), None),
+        (lambda model: setattr(model.head, "__class__", HalfPixelHead), None),
+        (lambda model: setattr(first_conv(model), "act", nn.GELU()), None),
+        (lambda model: setattr(first_conv(model), "act", nn.LeakyReLU(0.2)), None),
+        (lambda model: setattr(model.backbone.upsample, "mode", "bilinear"), None),
+        (lambda model: setattr(first_conv(model).conv, "padding_mode", "replicate"), None),
+        (lambda model: first_conv(model).bn._buffers.update(running_mean=None, running_var=None), None),
     ],
 )
-def test_a_changed_copy_runs_its_own_code(stock, images, mps, fallbacks, change, words):
+def test_a_changed_copy_is_fused_whole_or_in_parts(stock, images, mps, fallbacks, change, words):
     change(stock)
     assert error(port(copy.deepcopy(stock)).to(mps), stock, images) < TOLERANCE
-    [reason] = fallbacks["yolox", "Inference with YoloxModule"]
-    assert words in reason
+    assert words in fallbacks["yolox", "Inference with YoloxModule"][0] if words else not fallbacks
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, fuse_model], ids=["as built", "after fuse_model"])
+@pytest.mark.parametrize("is_built_later", [False, True])
+def test_the_patch_alone_takes_the_same_launches(simulate, mps, fix, stock, images, fallbacks, prepare, is_built_later):
+    def launches(model):
+        for _ in range(3):
+            with mps_sim.count() as counts:
+                model(images.to(mps))
+        return counts["launch"]
+
+    fix(conv2d="kernel", separable_conv2d="kernel")
+    expected = launches(prepare(port(copy.deepcopy(stock))).to(mps))
+    model = copy.deepcopy(stock)
+    with mps_ports.patch("yolox"):
+        if is_built_later:
+            # A fork's class, which does not exist when the patch is made.
+            fork = type("Fork", (nn.Module,), {"forward": lambda self, x: self.head(self.backbone(x))})
+            fork.forward.__code__ = fork.forward.__code__.replace(co_qualname="Fork.forward")
+            parts, model = model, fork().eval()
+            model.backbone, model.head = parts.backbone, parts.head
+        assert launches(prepare(model).to(mps)) == expected
+        assert error(model, stock, images) < TOLERANCE
+    assert not fallbacks
+    assert b"mps_ports" not in pickle.dumps(model.cpu() if not is_built_later else model.head)
 
 
 def test_recomputing_statistics_gives_no_warning(model, stock, images, mps, fallbacks):
@@ -322,7 +347,7 @@ def test_other_sizes_work_or_fail_as_upstream(model, stock, images, mps, fallbac
         model(torch.zeros(1, 3, 48, 48, device=mps))
     assert not fallbacks
     assert error(model, stock, images[..., :30, :62]) < TOLERANCE
-    assert "multiples of 32" in fallbacks["yolox", "Inference with YoloxModule"][0]
+    assert not fallbacks
 
 
 @pytest.mark.parametrize("implementation", ["kernel", "torch"])
@@ -347,14 +372,14 @@ def test_a_detector_in_half_precision(nano, real_data, mps):
     assert found.scores == pytest.approx([0.855, 0.803, 0.798], abs=5e-3)
 
 
-def test_batch_norm_in_float32_beside_half_precision(model, stock, images, mps, simulate, fallbacks):
+def test_batch_norm_in_float32_beside_half_precision(model, stock, images, mps, simulate, fix):
+    fix(conv2d="torch")
     for each in (model, stock):
         for conv in each.modules():
             if isinstance(conv, nn.Conv2d):
                 conv.half()
-    assert torch.equal(model(images.half().to(mps)).cpu(), stock(images.half()))
-    [reason] = fallbacks["yolox", "Inference with YoloxModule"]
-    assert "its tensors differ in type" in reason
+    # Both round each layer's result to 11 bits. The scores then differ by 1e-3.
+    assert relative_error(model(images.half().to(mps))[..., 4:], stock(images.half())[..., 4:]) < 5e-3
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -6,7 +6,19 @@ from torch.nn import functional
 
 import mps_sim
 from helpers import relative_error
-from mps_ops.images import Conv, Epilogue, apply_epilogue, conv2d, pyramid_pool, separable_conv2d, winograd_conv2d
+from mps_ops.images import (
+    Conv,
+    Epilogue,
+    GroupNorm,
+    apply_epilogue,
+    conv2d,
+    group_norm,
+    max_pool2d,
+    pyramid_pool,
+    separable_conv2d,
+    upsample,
+    winograd,
+)
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -48,7 +60,7 @@ def reference(x, *convs):
     """Apply layers in float64, after rounding their tensors to the dtype of ``x``."""
     dtype, x = x.dtype, x.double()
     for conv in convs:
-        weight, stride, padding, groups, (activation, tensors, eps), _ = moved(moved(conv, dtype), torch.float64)
+        weight, stride, padding, groups, (activation, tensors, eps, *_), _ = moved(moved(conv, dtype), torch.float64)
         x = functional.conv2d(x, weight, tensors[0] if len(tensors) == 1 else None, stride, padding, 1, groups)
         if len(tensors) == 4:
             scale, shift, mean, variance = (tensor[:, None, None] for tensor in tensors)
@@ -85,6 +97,8 @@ def check(op, x, convs, device, dtype):
         ((2, 2, 12, 13), {"filters": 3, "window": 11, "padding": 0, "activation": "none"}),
         ((1, 2, 5, 4), {"filters": 3, "window": 13}),
         ((2, 6, 5, 4), {"filters": 4, "window": 2, "groups": 2}),
+        ((2, 6, 9, 11), {"filters": 6, "window": 5, "stride": 2, "groups": 6}),
+        ((1, 3, 2, 1), {"filters": 3, "window": 3, "groups": 3, "padding": 2}),
         ((0, 3, 4, 4), {"filters": 2, "window": 3}),
     ],
 )
@@ -126,7 +140,7 @@ def test_winograd_serves_the_layers_that_suit_it(mps, fix, monkeypatch, dtype, s
 
 def test_winograd_takes_a_large_batch_in_pieces(mps, fix, monkeypatch):
     fix(conv2d="winograd")
-    monkeypatch.setattr(winograd_conv2d, "_MAX_PIECE_ELEMENTS", 2 * 36 * 4 * 30)
+    monkeypatch.setattr(winograd, "_MAX_PIECE_TILES", 128)
     check(conv2d, torch.randn(5, 3, 18, 23), [layer(3, 4, 3)], mps, torch.float32)
 
 
@@ -165,6 +179,61 @@ def test_pyramid_pool(device, dtype, shape, windows):
         torch.testing.assert_close(out.double(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("implementation", ["kernel", "torch", "winograd"])
+def test_a_slope_and_a_relu_after_the_shortcut(mps, fix, implementation):
+    fix(conv2d=implementation)
+    x, residual, conv = torch.randn(2, 4, 5, 6), torch.randn(2, 3, 5, 6), layer(4, 3, 3, activation="none")
+    expected = (functional.leaky_relu(reference(x, conv), 0.3) + residual).relu()
+    conv = conv._replace(epilogue=conv.epilogue._replace(activation="leaky_relu", slope=0.3, final_relu=True))
+    assert relative_error(conv2d(x.to(mps), moved(conv, mps), residual.to(mps)), expected) < TOLERANCES[x.dtype]
+
+
+@EACH_DTYPE
+@pytest.mark.parametrize("settings", [(2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 1), (1, 1, 0)])
+@pytest.mark.parametrize("shape", [(2, 3, 19, 7), (1, 1, 2, 3), (0, 2, 3, 3)])
+def test_max_pool2d(device, dtype, shape, settings):
+    x = torch.randn(shape).to(dtype)
+    x.view(-1)[5::101], x.view(-1)[3::7] = torch.nan, -torch.inf
+    for arrange in LAYOUTS.values():
+        out = max_pool2d(arrange(x.to(device)), *settings).cpu().double()
+        torch.testing.assert_close(out, functional.max_pool2d(x.double(), *settings), rtol=0, atol=0, equal_nan=True)
+
+
+@EACH_DTYPE
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [((2, 3, 19, 7), "bilinear"), ((1, 2, 1, 1), "bilinear"), ((2, 3, 8, 5), "nearest"), ((2, 2, 3, 9, 2), "nearest")],
+)
+def test_upsample(device, dtype, shape, mode):
+    x = torch.randn(shape).to(dtype)
+    expected = functional.interpolate(x.double(), scale_factor=2, mode=mode)
+    for arrange in LAYOUTS.values():
+        out = LAYOUTS["slice of the channels"](expected.to(dtype).to(device) * 0)
+        assert relative_error(upsample(arrange(x.to(device)), mode == "bilinear", out), expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "slopes"), [((2, 6, 5, 7), 3, 1), ((1, 2, 9, 60, 70), 2, 2), ((3, 4, 1, 2), 1, 4)]
+)
+def test_group_norm(device, shape, groups, slopes):
+    x, residual = torch.randn(shape), torch.randn(shape)
+    tensors = torch.randn(shape[1]), torch.randn(shape[1]), torch.randn(slopes)
+    weight, bias, slope = (tensor.double() for tensor in tensors)
+    expected = functional.prelu(functional.group_norm(x.double(), groups, weight, bias, 0.01), slope) + residual
+    weight, bias, slope = (tensor.to(device) for tensor in tensors)
+    norm = GroupNorm(groups, weight, bias, Epilogue("leaky_relu", eps=0.01), slope)
+    for arrange in LAYOUTS.values():
+        out = group_norm(arrange(x.to(device)), norm, arrange(residual.to(device)))
+        assert relative_error(out, expected) < TOLERANCES[torch.float32]
+
+
+def test_group_norm_of_values_far_from_zero(mps):
+    """A sum of squares about zero would leave no digit of this variance. The mean's own rounding is 3e-5."""
+    x = 1000 + torch.randn(1, 2, 50, 60)
+    out = group_norm(x.to(mps), GroupNorm(2, None, None, Epilogue(eps=1e-5)))
+    assert relative_error(out, functional.instance_norm(x.double())) < 1e-4
+
+
 def test_a_layers_plans_follow_its_input_and_its_filters(mps, implementation):
     plans = {}
     for side, filters in ((5, 3), (6, 3), (6, 2), (5, 3)):
@@ -186,7 +255,7 @@ def test_launches(simulate, mps, implementation):
     work()
     with mps_sim.count() as counts:
         work()
-    assert (counts["launch"].total(), counts["sync"].total()) == ({"kernel": 3, "torch": 7}[implementation], 0)
+    assert (counts["launch"].total(), counts["sync"].total()) == ({"kernel": 3, "torch": 6}[implementation], 0)
 
 
 @pytest.mark.parametrize(

@@ -30,38 +30,47 @@ def work(x):
     return joined.add_(1).exp()[1:]
 
 
-def test_a_replay_reads_the_new_values(mps):
+def record(function, *inputs, max_bytes=2**20):
+    recording = Recording(max_bytes)
+    return recording, recording.record(lambda *tensors: [function(*tensors)], inputs)[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [work, lambda x: scaled(x.sin()[1:], 2), lambda x: scaled(x.max(0)[0], 2).add_(x[1]), lambda x: x[1]],
+)
+def test_a_replay_takes_new_inputs_and_keeps_earlier_results(mps, function):
+    inputs = torch.rand(3, 3, 4, device=mps)
+    recording, first = record(function, inputs[0])
+    results = [first, *(recording.replay([x])[0] for x in inputs[1:])]
+    assert all(map(torch.equal, results, map(function, inputs)))
+
+
+def test_a_replay_copies_no_result_of_torchs(simulate, mps):
     x = torch.rand(3, 4, device=mps)
-    with Recording(2**20) as recording:
-        result = work(x)
-    for _ in range(2):
-        before = result.clone()
-        x.mul_(0.5)
-        recording.replay()
-        assert torch.equal(result, work(x))
-        assert not torch.equal(result, before)
+    recording, _ = record(lambda x: scaled(x.sin(), 2).cos(), x)
+    with mps_sim.count() as counts:
+        recording.replay([x])
+    assert counts["launch"].total() == 3
 
 
 @pytest.mark.parametrize("copy", [torch.Tensor.contiguous, torch.flatten, lambda x: x.reshape(-1)])
 def test_a_copy_of_a_tensor_from_inference_mode_is_repeated(mps, copy):
     with torch.inference_mode():
         x = torch.rand(3, 4, device=mps).T
-    with Recording(2**20) as recording:
-        result = copy(x)
+    recording, _ = record(lambda: copy(x))
     with torch.inference_mode():
         x.mul_(0.5)
-    recording.replay()
-    assert torch.equal(result, copy(x))
+    assert torch.equal(recording.replay([])[0], copy(x))
 
 
-@pytest.mark.parametrize(("max_bytes", "function"), [(100, work), (2**20, lambda x: x.sum().item())])
+@pytest.mark.parametrize(("max_bytes", "function"), [(100, work), (2**20, lambda x: x * x.sum().item())])
 def test_a_recording_gives_up_but_its_work_is_done(mps, max_bytes, function):
     x = torch.rand(3, 4, device=mps)
-    with Recording(max_bytes) as recording:
-        result = function(x)
+    recording, result = record(function, x, max_bytes=max_bytes)
     torch.testing.assert_close(result, function(x))
     with pytest.raises(RuntimeError, match="not complete"):
-        recording.replay()
+        recording.replay([x])
 
 
 def test_a_first_use_check_stays_out_of_a_recording(simulate, mps, monkeypatch):
@@ -69,10 +78,10 @@ def test_a_first_use_check_stays_out_of_a_recording(simulate, mps, monkeypatch):
     gate = KernelGate(
         "demo", lambda device, kernel: [scaled(torch.ones(2, device=device), 1) if kernel else torch.ones(2)]
     )
-    with Recording(2**20) as recording:
-        assert gate.is_open(mps)
+    x = torch.ones(1, device=mps)
+    recording, _ = record(lambda x: gate.is_open(mps) and x, x)
     with mps_sim.count() as counts:
-        recording.replay()
+        assert recording.replay([x])[0] is x
     assert not counts["launch"]
 
 
@@ -84,8 +93,6 @@ def test_a_repeated_launch_takes_new_tensors_and_can_be_recorded(mps):
         x, out = torch.rand(5, device=mps), torch.empty(5, device=mps)
         launch(x, out)
         assert torch.equal(out, 2 * x)
-    with Recording(2**20) as recording:
-        launch(x, out)
+    recording, _ = record(lambda: launch(x, out) or out)
     x.fill_(4)
-    recording.replay()
-    assert out.tolist() == [8] * 5
+    assert recording.replay([])[0].tolist() == [8] * 5

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 import mps_sim
 from helpers import relative_error, with_gradients
-from mps_ops.volumes import autotuned_conv3d, conv3d
+from mps_ops.images import Epilogue
+from mps_ops.volumes import autotuned_conv3d, conv3d, conv3d_with_epilogue
 
 
 @pytest.fixture(autouse=True)
@@ -36,15 +37,35 @@ def test_conv2d_gives_conv3ds_values_and_gradients(device, monkeypatch, shape, s
     assert relative_error(in_pieces, expected[0]) < 2e-6
 
 
-@pytest.mark.parametrize("implementation", ["torch", "conv2d", "winograd"])
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_a_fused_relu(device, fix, implementation, mode):
+def error_with_epilogue(device, x, weight, stride, padding):
+    """Convolve a slice of the channels into another, with a bias, a ReLU and a shortcut."""
+    bias = torch.randn(len(weight))
+    expected = functional.conv3d(x.double(), weight.double(), bias.double(), stride, padding).relu()
+    residual = torch.randn(expected.shape)
+    x, out = (torch.cat([each, each], 1).to(device)[:, each.shape[1] :] for each in (x, residual))
+    epilogue = Epilogue("relu", (bias.to(device),))
+    assert conv3d_with_epilogue(x, weight.to(device), stride, padding, 1, epilogue, residual.to(device), out) is out
+    return relative_error(out, expected + residual)
+
+
+@pytest.mark.parametrize("implementation", ["torch", "conv2d", "winograd", "direct"])
+def test_an_epilogue(device, fix, implementation):
     fix(conv3d=implementation)
-    tensors, options = (torch.randn(2, 3, 3, 5, 6), torch.randn(4, 3, 3, 3, 3), torch.randn(4)), ((1,) * 3, (0, 1, 1))
-    with mode():
-        actual = autotuned_conv3d(*(tensor.to(device).requires_grad_() for tensor in tensors), *options, 1, relu=True)
-    assert actual.requires_grad == (mode is torch.enable_grad)
-    assert relative_error(actual, functional.conv3d(*(tensor.double() for tensor in tensors), *options).relu()) < 5e-6
+    assert (
+        error_with_epilogue(device, torch.randn(2, 3, 3, 5, 6), torch.randn(4, 3, 3, 3, 3), (1,) * 3, (0, 1, 1)) < 5e-6
+    )
+
+
+@given(
+    axes=st.tuples(*[st.tuples(st.integers(1, 4), st.integers(0, 7), st.integers(1, 3))] * 3),
+    filters=st.integers(1, 11),
+)
+def test_the_direct_sum_takes_any_window_and_stride(mps, fix, axes, filters):
+    fix(conv3d="direct")
+    windows, extra, stride = zip(*axes, strict=True)
+    x = torch.randn(2, 2, *(window + more for window, more in zip(windows, extra, strict=True)))
+    padding = tuple((window - 1) // 2 for window in windows)
+    assert error_with_epilogue(mps, x, torch.randn(filters, 2, *windows), stride, padding) < 2e-6
 
 
 def test_it_uses_conv2d_except_for_a_batch_that_mps_gets_wrong(mps, simulate):

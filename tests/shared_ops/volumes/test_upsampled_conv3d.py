@@ -1,7 +1,5 @@
 """Mixing channels before upsampling gives what upsampling, concatenating and convolving give."""
 
-import functools
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +8,8 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import relative_error, with_gradients
-from mps_ops.volumes import conv_before_upsample, prefers_conv_before_upsample, upsampled_conv3d
+from mps_ops.images import Epilogue
+from mps_ops.volumes import conv_before_upsample, prefers_conv_before_upsample, upsample_and_convolve, upsampled_conv3d
 
 # The largest error in these tests is 3e-7.
 TOLERANCE = 2e-6
@@ -22,17 +21,14 @@ def _mixed(fix, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def reference(x, weight, bias, skip=None, relu=False):
+def reference(x, weight, bias, skip=None):
     upsampled = functional.interpolate(x, scale_factor=2.0, mode="trilinear")
-    out = functional.conv3d(upsampled if skip is None else torch.cat([upsampled, skip], 1), weight, bias, padding=1)
-    return out.relu() if relu else out
+    return functional.conv3d(upsampled if skip is None else torch.cat([upsampled, skip], 1), weight, bias, padding=1)
 
 
-def ours(x, weight, bias, skip=None, relu=False):
+def ours(x, weight, bias, skip=None):
     # Transposing twice gives the same values in another layout.
-    return conv_before_upsample(
-        x.mT.contiguous().mT, None if skip is None else skip.mT.contiguous().mT, weight, bias, relu
-    )
+    return conv_before_upsample(x.mT.contiguous().mT, None if skip is None else skip.mT.contiguous().mT, weight, bias)
 
 
 def example(sides, channels=3, skip_channels=2, filters=2):
@@ -41,14 +37,23 @@ def example(sides, channels=3, skip_channels=2, filters=2):
     return [*tensors, torch.randn(filters), *([skip] if skip_channels else [])]
 
 
-@given(sides=st.tuples(*[st.integers(1, 5)] * 3), skip_channels=st.integers(0, 2), relu=st.booleans())
-def test_values_and_gradients(mps, sides, skip_channels, relu):
+@given(sides=st.tuples(*[st.integers(1, 5)] * 3), skip_channels=st.integers(0, 2))
+def test_values_and_gradients(mps, sides, skip_channels):
     tensors = example(sides, skip_channels=skip_channels)
-    expected = with_gradients(functools.partial(reference, relu=relu), *(tensor.double() for tensor in tensors))
-    actual = with_gradients(functools.partial(ours, relu=relu), *tensors, device=mps)
+    expected = with_gradients(reference, *(tensor.double() for tensor in tensors))
+    actual = with_gradients(ours, *tensors, device=mps)
     assert max(map(relative_error, actual, expected)) < TOLERANCE
-    with torch.no_grad():
-        assert relative_error(ours(*(tensor.to(mps) for tensor in tensors), relu=relu), expected[0]) < TOLERANCE
+
+
+@pytest.mark.parametrize("skip_channels", [0, 2])
+@pytest.mark.parametrize("implementation", ["mixed", "torch"])
+def test_inference_in_pieces_of_the_filters(mps, fix, monkeypatch, implementation, skip_channels):
+    fix(upsampled_conv3d=implementation)
+    monkeypatch.setattr(upsampled_conv3d, "_MAX_WHOLE_RESULT", 1)
+    tensors = example((2, 3, 2), skip_channels=skip_channels, filters=7)
+    x, weight, bias, skip, *_ = *(tensor.to(mps) for tensor in tensors), None
+    out = upsample_and_convolve(x, skip, weight, Epilogue("relu", (bias,)))
+    assert relative_error(out, reference(*(tensor.double() for tensor in tensors)).relu()) < TOLERANCE
 
 
 def test_a_second_derivative(mps, simulate):

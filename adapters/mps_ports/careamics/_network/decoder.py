@@ -12,12 +12,13 @@ from mps_ops.volumes import conv_before_upsample, prefers_conv_before_upsample
 
 from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
 from ..._core.guard import has_global_hooks, has_hooks, is_original, require_stock, why_not_stock
+from ..._core.networks.layers import is_doubling
 from ..._core.parity import check_once, require_parity
 from ..._core.ported import Ported, upstream_class
 from ..._core.wrapping import Method
 from .._compat import CONV_BLOCK
 from .._upstream import INTERLEAVE, interleave
-from .blocks import has_relu, is_doubling, is_ported_3x3x3
+from .blocks import is_ported_3x3x3
 
 _WORK = "The UNet's decoder"
 
@@ -44,7 +45,7 @@ def _should_conv_first(decoder: Any, upsample: Any, block: Any, features: Tensor
     return True
 
 
-def run_level(
+def _run_level(
     decoder: Any,
     level: int,
     features: Tensor,
@@ -56,7 +57,7 @@ def run_level(
     if not conv_first(decoder, upsample, block, features):
         upsampled = upsample(features)
         return block(upsampled if skip is None else interleave(decoder, upsampled, skip))
-    out = conv_before_upsample(features, skip, block.conv1.weight, block.conv1.bias, has_relu(block.conv1))
+    out = conv_before_upsample(features, skip, block.conv1.weight, block.conv1.bias)
     norms = (block.batch_norm1, block.batch_norm2) if block.use_batch_norm else (None, None)
     for layer in (norms[0], block.activation, block.conv2, norms[1], block.activation, block.dropout):
         out = out if layer is None else layer(out)
@@ -67,11 +68,11 @@ def _run_levels(decoder: Any, deepest: Tensor, *skips: Tensor, **options: Any) -
     out = decoder.bottleneck(deepest)
     for level, skip in enumerate(reversed(skips)):
         # N2V2 has no skip connection at the top level.
-        out = run_level(decoder, level, out, None if decoder.n2v2 and level == len(skips) - 1 else skip, **options)
+        out = _run_level(decoder, level, out, None if decoder.n2v2 and level == len(skips) - 1 else skip, **options)
     return out
 
 
-def require_decoder_parity(upstream: Method, decoder: Any) -> None:
+def _require_parity(upstream: Method, decoder: Any) -> None:
     """Raise ``NotCovered`` unless both kinds of level give upstream's results, in a small decoder of the same kind."""
     cls, depth, n2v2 = upstream_class(decoder), len(decoder.decoder_blocks) // 2, decoder.n2v2
     require_covered(is_original(cls, "forward", upstream), f"{cls.__name__}.forward has been replaced")
@@ -102,7 +103,7 @@ def forward(upstream: Method, decoder: Any, *features: Tensor) -> Tensor:
         require_covered(is_upsampling == [True, False] * (len(features) - 1), "its layers are in another order")
         require_covered(not has_global_hooks(), "there is a hook for all modules")
         require_covered(is_original(CONV_BLOCK, "forward", CONV_BLOCK.forward), "Conv_Block.forward has been replaced")
-        require_decoder_parity(upstream, decoder)
+        _require_parity(upstream, decoder)
     except NotCovered as reason:
         report_fallback("careamics", _WORK, reason)
         return upstream(decoder, *features)

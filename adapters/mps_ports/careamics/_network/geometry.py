@@ -11,8 +11,9 @@ from careamics.models.unet import UNet
 from torch import Tensor, nn
 
 from ..._core.guard import common_size, why_not_stock
+from ..._core.networks.layers import is_doubling
 from .._compat import CONV_BLOCK, MAX_BLUR_POOL, UNET_DECODERS, UNET_ENCODERS
-from .blocks import is_doubling, is_same_convolution
+from .blocks import is_same_convolution
 
 if TYPE_CHECKING:
     from careamics.models.unet.layers import Conv_Block

@@ -24,9 +24,8 @@ _INPUT_COPIES, _RESULT_COPIES = 4, 2
 # The planes that the layers of a sweep keep between slabs, in planes of a feature map of the top level.
 _CARRIED_PLANES = 16
 # A sweep moves about twice the bytes for each voxel. At a laptop's bandwidth, the arithmetic that it saves pays for
-# that only where plain tiles cover the image more times than this. Their last block skips the overlap, so even then
-# they do under 1.5 times the work of one pass.
-_MAX_PLAIN_COVERAGE = 1.7
+# that only where plain tiles cover the image more times than this.
+_MAX_PLAIN_COVERAGE = 1.5
 # A training step needs about this many times the memory of the activations that it saves for the backward pass.
 _STEP_OVER_ACTIVATIONS = 1.5
 

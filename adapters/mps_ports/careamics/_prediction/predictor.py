@@ -3,71 +3,38 @@
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from careamics.models.unet import UNet
-from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch import Tensor
 
-from mps_ops.runtime import commit, empty_cache, is_out_of_memory
+from mps_ops.runtime import empty_cache, is_out_of_memory
 
 from ..._core.fallback import report_fallback, require_covered
-from ..._core.guard import has_global_hooks, why_not_stock
+from ..._core.guard import has_global_hooks, require_stock
+from ..._core.networks.inference import Fuser
 from ..._core.parity import check_once, require_parity, stock_copy
 from ..._core.ported import upstream_class
 from ..._core.wrapping import unwrapped
 from .._compat import CONV_BLOCK, MAX_BLUR_POOL
 from .._network import memory
-from .._network.blocks import fuse_relu, is_ported_3x3x3
-from .._network.decoder import require_decoder_parity, run_level
 from .._network.geometry import (
     Box,
     Geometry,
     box_shape,
-    conv_blocks,
     crop,
     has_known_geometry,
     intersection,
-    last_block_input,
     relative_to,
 )
-from .._network.layers import port_layers
+from .._network.layers import LAYERS
+from .._upstream import INTERLEAVE
 from .sweep import can_sweep, sweep
 
 logger = logging.getLogger("mps_ports")
-
-# The last block runs on slabs that are this many times smaller than the largest tile, to fit beside its inputs.
-_TILE_OVER_SLAB = 2.5
-
-
-def _can_fold(conv: Any, norm: Any) -> bool:
-    """Return whether a BatchNorm uses its running statistics, and its tensors fit the convolution."""
-    vectors = conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
-    fits = all(vector is None or vector.shape == conv.weight.shape[:1] for vector in vectors)
-    return fits and not (norm.training or norm.running_var is None)
-
-
-@torch.no_grad()
-def _with_batch_norm_folded(unet: UNet) -> UNet:
-    """Return a ported copy of the network in which each convolution does the work of its BatchNorm and ReLU."""
-    folded = stock_copy(unet)
-    port_layers(folded)
-    for block in conv_blocks(folded):
-        if is_relu := not why_not_stock(block.activation, (nn.ReLU,)):
-            block.activation.inplace = True
-        pairs = (block.conv1, block.batch_norm1), (block.conv2, block.batch_norm2)
-        if block.use_batch_norm and all(itertools.starmap(_can_fold, pairs)):
-            block.use_batch_norm = False
-            for conv, norm in pairs:
-                conv.weight, conv.bias = fuse_conv_bn_weights(
-                    conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-                )
-        if is_relu and not block.use_batch_norm and all(is_ported_3x3x3(conv) for conv, _ in pairs):
-            fuse_relu(block)
-    return folded
+_FUSER = Fuser("careamics", records=False)
 
 
 def _pad_by_mirroring(x: Tensor, geometry: Geometry) -> Tensor:
@@ -96,7 +63,10 @@ class Predictor:
         self._has_hooks = memory.has_forward_hooks(unet)
         if self._has_hooks:
             report_fallback("careamics", "Part of the prediction", "the network has a forward hook")
-        self._unet = unet if self._has_hooks else _with_batch_norm_folded(unet)
+        else:
+            # The fused graphs go with this copy, which shares the network's tensors.
+            LAYERS.port(unet := stock_copy(unet))
+        self._unet = unet
         self._can_sweep = not self._has_hooks and can_sweep(self._unet)
         self._previous_shapes: tuple[torch.Size, tuple[int, ...]] | None = None
 
@@ -159,48 +129,15 @@ class Predictor:
         return torch.cat([slab.cpu() for slab in sweep(self._unet, x, core)], 2)
 
     def _predict_core(self, window: Tensor, core: Box) -> Tensor:
-        """Run the UNet on one window, and return the ``core`` of its result, on the device.
-
-        This follows ``UNet.forward`` up to the last block. That block is half of the work and sets the peak of
-        memory, so it runs on the core alone, in slabs. Each level and slab is committed as its own piece of work.
-        """
+        """Run the UNet on one window, and return the ``core`` of its result, on the device."""
         self._empty_stale_cache(window.shape, box_shape(core))
-        unet, decoder = self._unet, self._unet.decoder
         x = _pad_by_mirroring(window.contiguous().to(self._device), self._geometry)
-        if self._has_hooks:
-            return crop(unet(x), core).contiguous()
-
-        features, top_skip, *deeper_skips = unet.encoder(x)
-        commit(self._device)
-        features = decoder.bottleneck(features)
-        for level in range(len(deeper_skips)):
-            commit(self._device)
-            features = run_level(decoder, level, features, deeper_skips.pop())
-
-        # The slabs are cut across the core's longest axis.
-        core_shape = box_shape(core)
-        axis = core_shape.index(max(core_shape))
-        slab_count = math.ceil(len(x) * math.prod(core_shape) * _TILE_OVER_SLAB / self._max_voxels)
-        thickness = math.ceil(core_shape[axis] / slab_count)
-        slabs = []
-        for start in range(core[axis].start, core[axis].stop, thickness):
-            commit(self._device)
-            slab = (*core[:axis], slice(start, min(start + thickness, core[axis].stop)), *core[axis + 1 :])
-            slabs.append(self._run_last_block(x, features, top_skip, slab))
-        return torch.cat(slabs, 2 + axis)
-
-    def _run_last_block(self, x: Tensor, features: Tensor, skip: Tensor, box: Box) -> Tensor:
-        """Compute one ``box`` of the result from the half-resolution ``features`` and the top skip connection."""
-        unet, decoder = self._unet, self._unet.decoder
-        coarse_box, fine_box = last_block_input(box, features.shape[2:])
-        top_skip = None if decoder.n2v2 else crop(skip, fine_box)  # N2V2 has no skip connection at the top level.
-        out = run_level(decoder, self._geometry.depth - 1, crop(features, coarse_box).contiguous(), top_skip)
-        out = crop(unet.final_conv(out), relative_to(box, fine_box)).contiguous()
-        return unet.final_activation(out + crop(x, box) if unet.residual else out)
+        out = self._unet(x) if self._has_hooks else _FUSER.forward(type(self._unet).forward, self._unet, x)
+        return crop(out, core).contiguous()
 
 
 def _check_parity(geometry: Geometry, residual: bool) -> None:
-    """Compare the folded network with upstream's ``forward``, whole and swept, in a small UNet of the same kind."""
+    """Compare a sweep with upstream's ``forward``, in a small UNet of the same kind."""
     shape = (2 * geometry.step, *[geometry.step] * (geometry.dimensions - 1))
     whole = tuple(slice(0, length) for length in shape)
 
@@ -217,22 +154,17 @@ def _check_parity(geometry: Geometry, residual: bool) -> None:
                     values.uniform_(-0.1, 0.3)
         return predict(small, torch.randn(1, 1, *shape))
 
-    def compare(path: Callable[[Predictor, Tensor, Box], Tensor]) -> None:
-        ours = functools.partial(run, lambda small, x: path(Predictor(small, 2**30), x, whole))
-        require_parity(ours, lambda: run(unwrapped(UNet.forward)), 1e-4, torch.device("cpu"))
-
-    compare(Predictor._predict_core)
-    if geometry.dimensions == 3:
-        compare(Predictor._sweep_core)
+    ours = functools.partial(run, lambda small, x: Predictor(small, 2**30)._sweep_core(x, whole))
+    require_parity(ours, lambda: run(unwrapped(UNet.forward)), 1e-4, torch.device("cpu"))
 
 
 def require_predictable(unet: UNet) -> None:
     """Raise ``NotCovered`` unless a ``Predictor`` gives this network's own results."""
     require_covered(has_known_geometry(unet), "the network is not CAREamics' own")
     # With a global hook, the predictor calls the network itself, and the hook must not see the check's network.
-    if not has_global_hooks(backward=False):
+    if Geometry.of(unet).dimensions == 3 and not has_global_hooks(backward=False):
         decoder_class: Any = upstream_class(unet.decoder)
-        require_decoder_parity(unwrapped(decoder_class.forward), unet.decoder)
+        require_stock(unet.decoder, methods=(INTERLEAVE,), hooks=False)
         classes = UNet, type(unet.encoder), decoder_class, CONV_BLOCK, MAX_BLUR_POOL
         settings = Geometry.of(unet), unet.residual
         check_once(UNet, (*(unwrapped(cls.forward) for cls in classes), *settings), lambda: _check_parity(*settings))

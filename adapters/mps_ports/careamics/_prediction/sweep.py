@@ -13,11 +13,12 @@ import torch
 from careamics.models.unet import UNet
 from torch import Tensor, nn
 
+from mps_ops.images import Epilogue
 from mps_ops.runtime import commit
+from mps_ops.volumes import conv3d_with_epilogue
 
-from .._network.blocks import is_ported_3x3x3
+from ..._core.guard import why_not_stock
 from .._network.geometry import Box, Geometry, conv_blocks, crop, last_block_input, relative_to
-from .._network.layers import convolve
 from .._upstream import interleave
 
 # Takes the first plane and the one after the last, and returns them as (batch, channels, planes, height, width).
@@ -73,13 +74,20 @@ class _FeatureMap:
 
 
 def _block(source: _FeatureMap, block: Any) -> _FeatureMap:
-    """Apply a block whose BatchNorms are folded. The neighbouring planes take the place of the padding along Z."""
+    """Apply a block. The neighbouring planes take the place of the padding along Z."""
+    is_relu = not why_not_stock(block.activation, (nn.ReLU,))
 
-    def planes(read: Compute, conv: nn.Conv3d, start: int, stop: int) -> Tensor:
-        return block.activation(convolve(conv, read(start - 1, stop + 1), padding=(0, 1, 1)))
+    def planes(read: Compute, conv: nn.Conv3d, epilogue: Epilogue, start: int, stop: int) -> Tensor:
+        out = conv3d_with_epilogue(read(start - 1, stop + 1), conv.weight, (1, 1, 1), (0, 1, 1), conv.groups, epilogue)
+        return out if is_relu else block.activation(out)
 
-    for conv in (block.conv1, block.conv2):
-        compute = functools.partial(planes, source.reader(overlap=2), conv)
+    for conv, norm in ((block.conv1, block.batch_norm1), (block.conv2, block.batch_norm2)):
+        epilogue = Epilogue.of_bias(conv.bias)
+        if block.use_batch_norm:
+            mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+            epilogue = Epilogue(tensors=(norm.weight, norm.bias, mean, norm.running_var), eps=norm.eps)
+        epilogue = epilogue._replace(activation="relu" if is_relu else "none")
+        compute = functools.partial(planes, source.reader(overlap=2), conv, epilogue)
         source = _FeatureMap(compute, source.depth, source.thickness)
     return source
 
@@ -109,12 +117,10 @@ def _upsampled(source: _FeatureMap, upsample: nn.Module, area: Box = ()) -> Comp
 
 
 def can_sweep(unet: UNet) -> bool:
-    """Return whether a network, whose BatchNorms have been folded where they can be, gives the same result in slabs."""
-    blocks = conv_blocks(unet)
-    is_folded = all(
-        is_ported_3x3x3(each.conv1) and is_ported_3x3x3(each.conv2) and not each.use_batch_norm for each in blocks
-    )
-    return is_folded and not any(module.training for module in unet.modules())
+    """Return whether a network of known geometry gives the same result in slabs."""
+    norms = [norm for each in conv_blocks(unet) if each.use_batch_norm for norm in (each.batch_norm1, each.batch_norm2)]
+    has_statistics = all(each is not None for norm in norms for each in (norm.weight, norm.bias, norm.running_var))
+    return has_statistics and Geometry.of(unet).dimensions == 3 and not any(each.training for each in unet.modules())
 
 
 def sweep(unet: UNet, x: Tensor, core: Box) -> Iterator[Tensor]:

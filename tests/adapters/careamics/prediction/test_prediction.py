@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import prune
 
 import mps_sim
+from mps_ops.compiler.networks import network
 from mps_ports._core.ported import upstream_class
 from mps_ports.careamics import port
 from mps_ports.careamics._network import memory
@@ -216,7 +217,8 @@ def test_a_network_with_a_part_of_the_users_own_predicts_as_it_computes(ready, m
     assert ("Part of the prediction" if edit == "pruning" else "Prediction") in fallbacks()
 
 
-def test_a_large_tile_is_committed_level_by_level_and_slab_by_slab(mps, simulate, our_ops, monkeypatch):
+def test_a_large_tile_is_committed_layer_by_layer(mps, simulate, our_ops, monkeypatch):
+    monkeypatch.setattr(network, "_ELEMENTS_PER_COMMIT", 2 * 8 * 16 * 24)
     unet, x = port(UNet(3, depth=2, num_channels_init=2).eval()).to(mps), torch.randn(1, 1, 8, 16, 24)
     set_budget(monkeypatch, unet, x.numel())
     predictor = Predictor(unet)
@@ -224,8 +226,8 @@ def test_a_large_tile_is_committed_level_by_level_and_slab_by_slab(mps, simulate
         predictor(x)  # The first call also checks the kernels.
         with mps_sim.command_buffers() as buffers:
             predictor(x)
-    # The encoder, the bottleneck, the lower decoder block, and three slabs of the last block.
-    assert [buffer.launches["aten::convolution"] for buffer in buffers] == [4, 2, 2, 3, 3, 3]
+    # Each layer of the top level ends a buffer, and those of the lower levels share two.
+    assert [buffer.launches["aten::convolution"] for buffer in buffers] == [1, 1, 5, 2, 1, 1]
 
 
 def test_peak_memory_stays_within_the_budget_however_large_the_volume(ready, simulate, monkeypatch):

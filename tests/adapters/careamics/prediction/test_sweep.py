@@ -38,14 +38,14 @@ def test_any_core_equals_one_pass(depth, n2v2, residual, channels, steps, data):
     ends = [st.lists(st.integers(0, length), min_size=2, max_size=2, unique=True) for length in x.shape[2:]]
     core = tuple(slice(*sorted(data.draw(each))) for each in ends)
     with torch.no_grad():
-        actual = torch.cat(list(sweep(predictor._with_batch_norm_folded(unet), x, core)), 2)
+        actual = torch.cat(list(sweep(unet, x, core)), 2)
         torch.testing.assert_close(actual, crop(unet(x), core), rtol=0, atol=1e-4)
 
 
 def test_no_plane_is_computed_twice():
     unet, x = UNet(3, depth=2, num_channels_init=2, use_batch_norm=False).eval(), torch.randn(1, 1, 44, 8, 8)
     whole = tuple(slice(0, length) for length in x.shape[2:])
-    assert flops(lambda: list(sweep(predictor._with_batch_norm_folded(unet), x, whole))) == flops(lambda: unet(x))
+    assert flops(lambda: list(sweep(unet, x, whole))) == flops(lambda: unet(x))
 
 
 @pytest.mark.parametrize("shape", [(350, 692, 520), (120, 2048, 2048), (1000, 1000, 1000), (2048, 2048, 2048)])
@@ -64,8 +64,8 @@ def test_a_large_volume_is_computed_under_one_and_a_half_times_in_4_gb(shape):
 
 def test_a_network_with_a_hook_or_in_training_is_not_swept():
     unet = UNet(3, depth=2, num_channels_init=32)
-    assert not can_sweep(predictor._with_batch_norm_folded(unet))
-    assert can_sweep(predictor._with_batch_norm_folded(unet.eval()))
+    assert not can_sweep(unet)
+    assert can_sweep(unet.eval())
     unet.encoder.register_forward_hook(lambda *_: None)
     assert not memory.choose_tiling(unet, (500, 500, 500), 10**7).is_swept
 

@@ -165,10 +165,11 @@ def test_the_cpu_works_on_a_machine_with_mps(make, simulate):
 def test_left_alone_it_times_the_implementations_and_status_shows_the_choice(make, fix):
     fix(**dict.fromkeys(["conv3d", "batch_norm3d", "max_pool3d", "upsample_trilinear3d"], "auto"))
     train(make(configuration(steps=1, patch_size=(8, 8, 8), model={"depth": 1})))
-    for name, implementations in (("conv3d", 3), ("batch_norm3d", 2)):
+    # They are timed with gradients and without. The direct sum has none.
+    for name, implementations in (("conv3d", 3 + 4), ("batch_norm3d", 2 + 2)):
         line = mps_ports.status()[f"{name} choice"]
         assert line.startswith("timed on")
-        assert line.count(" ms") == 2 * implementations
+        assert line.count(" ms") == implementations
 
 
 def test_lightning_does_not_blame_the_user_for_our_hooks(make, recwarn):

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mps_sim
 from helpers import relative_error, with_gradients
-from mps_ops.images import winograd_conv2d
-from mps_ops.volumes import autotuned_conv3d, conv3d, winograd
+from mps_ops.images import prefers_winograd, winograd
+from mps_ops.volumes import autotuned_conv3d, conv3d
 
 # The largest error in these tests is 3e-6, about ten times that of a direct sum in float32.
 TOLERANCE = 1e-5
@@ -48,6 +48,31 @@ def test_values_and_gradients(mps, out_sides, padding, channels, has_bias):
     assert worst_error(tensors[: 2 + has_bias], mps, padding=padding) < TOLERANCE
 
 
+@given(
+    out_sides=st.tuples(*[st.integers(1, 40)] * 2),
+    padding=st.tuples(*[st.integers(0, 1)] * 2),
+    channels=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+)
+def test_values_and_gradients_in_2d(mps, out_sides, padding, channels):
+    sides = [side + 2 - 2 * pad for side, pad in zip(out_sides, padding, strict=True)]
+    tensors = torch.randn(2, channels[1], *sides), torch.randn(*channels, 3, 3), torch.randn(channels[0])
+    expected = with_gradients(lambda *t: functional.conv2d(*t, 1, padding), *(tensor.double() for tensor in tensors))
+    actual = with_gradients(lambda *t: winograd.winograd_conv(*t, padding), *tensors, device=mps)
+    assert max(map(relative_error, actual, expected)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": 2}, {"padding_mode": "reflect"}, {"kernel_size": 1}],
+    ids=str,
+)
+def test_only_the_usual_2d_layers_take_it(mps, fix, options):
+    fix(trained_conv2d="winograd")
+    x, usual = torch.randn(1, 2, 6, 6, device=mps), {"kernel_size": 3, "padding": 1, "device": mps}
+    assert prefers_winograd(x, torch.nn.Conv2d(2, 2, **usual))
+    assert not prefers_winograd(x, torch.nn.Conv2d(2, 2, **usual | options))
+
+
 def test_large_work_is_done_in_pieces(mps, simulate, monkeypatch):
     monkeypatch.setattr(winograd, "_MAX_PIECE_TILES", 16)
     tensors = torch.randn(2, 2, 7, 12, 10), torch.randn(3, 2, 3, 3, 3)
@@ -58,8 +83,8 @@ def test_large_work_is_done_in_pieces(mps, simulate, monkeypatch):
 
 
 def test_a_slightly_wrong_point_would_fail(mps, monkeypatch):
-    assert winograd.GATE.is_open(mps)
-    monkeypatch.setattr(winograd_conv2d, "_FINITE_POINTS", (0.0, 0.7501, -0.75, 1.5, -1.5))
+    assert winograd.GATES[3].is_open(mps)
+    monkeypatch.setattr(winograd, "_FINITE_POINTS", (0.0, 0.7501, -0.75, 1.5, -1.5))
     monkeypatch.setattr(winograd, "filter_transform", winograd.filter_transform.__wrapped__)
     assert worst_error((torch.randn(1, 2, 4, 4, 4), torch.randn(2, 2, 3, 3, 3)), mps) > 2 * TOLERANCE
 
@@ -90,7 +115,7 @@ def test_a_second_derivative(mps):
 
 def test_it_needs_about_an_eighth_of_the_products(mps, fix):
     tensors, flops = (torch.randn(2, 4, 16, 32, 32), torch.randn(4, 4, 3, 3, 3)), {}
-    assert winograd.GATE.is_open(mps)
+    assert winograd.GATES[3].is_open(mps)
     for name in ("torch", "winograd"):
         fix(conv3d=name)
         with FlopCounterMode(display=False) as counter:

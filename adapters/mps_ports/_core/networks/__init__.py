@@ -1,0 +1,1 @@
+"""What the ports of convolutional networks share: our layers, and fused inference."""

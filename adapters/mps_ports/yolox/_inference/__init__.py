@@ -1,1 +1,0 @@
-"""Run a whole YOLOX model in few launches, when it predicts without gradients."""

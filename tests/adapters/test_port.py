@@ -1,0 +1,180 @@
+"""``mps_ports.port`` gives any convolutional network our layers and fused inference, and changes nothing else."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import mps_ports
+import mps_sim
+from helpers import relative_error, with_gradients
+from mps_ports._core.networks import graphs, inference
+
+# The largest error in these tests is 2e-6.
+TOLERANCE = 1e-5
+WORK = "port", "Inference with Network"
+
+
+class Network(nn.Module):
+    """A small 3-D UNet. ``extra`` takes the network and its result."""
+
+    def __init__(self, extra=None):
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.ReLU(), nn.MaxPool3d(2))
+        self.up = nn.Sequential(nn.ConvTranspose3d(4, 2, 2, 2), nn.InstanceNorm3d(2), nn.PReLU())
+        self.extra, self.calls, self.seen = extra, 0, []
+
+    def forward(self, x, scale=1.0):
+        out = self.up(self.down(x)) * scale
+        return self.extra(self, out) if self.extra else out
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 1, 4, 6, 8)
+
+
+def pair(mps, extra=None):
+    stock = Network(extra).eval()
+    return stock, mps_ports.port(copy.deepcopy(stock)).to(mps)
+
+
+@torch.no_grad()
+def worst_error(stock, ported, x, mps, **options):
+    return max(relative_error(ported(x.to(mps), **options), stock(x, **options)) for _ in range(3))
+
+
+@pytest.mark.parametrize("release", ["2.7", "2.11"])
+def test_training_and_inference_give_the_networks_results(simulate, mps, fix, x, fallbacks, release):
+    simulate(release)
+    fix()
+    stock, ported = pair(mps)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert worst_error(stock, ported, x[:1, ..., :4], mps, scale=2.0) < TOLERANCE
+    assert worst_error(stock, ported, x[:1, ..., :4], mps, scale=3.0) < TOLERANCE
+    assert "one graph of fused layers" in mps_ports.status()["port fast path: Inference with Network"]
+    expected, actual = with_gradients(stock.train(), x), with_gradients(ported.train(), x, device=mps)
+    assert max(map(relative_error, actual, expected)) < TOLERANCE
+    # Training has moved the running statistics.
+    assert worst_error(stock.eval(), ported.eval(), x, mps) < TOLERANCE
+    assert not fallbacks
+
+
+def test_a_resnet_takes_a_launch_for_each_convolution(simulate, mps, fix, fallbacks):
+    resnet = pytest.importorskip("torchvision.models.resnet")
+    fix(conv2d="kernel")
+    stock, x = (
+        nn.Sequential(resnet.BasicBlock(4, 4), nn.MaxPool2d(3, 2, 1), resnet.BasicBlock(4, 4)),
+        torch.randn(2, 4, 9, 9),
+    )
+    ported = mps_ports.port(copy.deepcopy(stock.eval())).to(mps)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    with torch.no_grad(), mps_sim.count() as counts:
+        ported(x.to(mps))
+    assert (counts["kernel"], counts["sync"].total(), fallbacks) == ({"conv2d": 4, "max_pool2d": 1}, 0, {})
+
+
+def counts_its_calls(network, out):
+    network.calls += 1
+    return out * network.calls
+
+
+def lists_its_shapes(network, out):
+    network.seen.append(out.shape)
+    return out * len(network.seen)
+
+
+def keeps_its_result(network, out):
+    network.last = out
+    return out
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        (counts_its_calls, "has no attribute 'calls'"),
+        (lists_its_shapes, "its forward pass changes it"),
+        (keeps_its_result, "keeps a tensor"),
+        (lambda _, out: out if out.max() > 0 else -out, "reads a tensor's values"),
+    ],
+)
+def test_a_network_that_cannot_be_traced_is_fused_in_parts(mps, fix, x, fallbacks, extra, words):
+    fix()
+    stock, ported = pair(mps, extra)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert (ported.calls, ported.seen) == (stock.calls, stock.seen)
+    assert list(fallbacks) == [WORK]
+    assert words in fallbacks[WORK][0]
+    assert "port fast path: Inference with Sequential" in mps_ports.status()
+    assert not any("forward" in vars(part) for part in ported.modules())
+
+
+def test_a_network_that_is_not_fused_is_not_traced_at_each_call(mps, fix, x, monkeypatch):
+    fix()
+    stock, ported = pair(mps, counts_its_calls)
+    worst_error(stock, ported, x, mps)
+    monkeypatch.setattr(graphs, "fuse_network", lambda *_: pytest.fail("It was traced again."))
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+
+
+def test_a_hook_is_called_and_the_other_parts_are_fused(mps, fix, x):
+    fix()
+    (stock, ported), seen = pair(mps), []
+    ported.down[1].register_forward_hook(lambda *call: seen.append(call[2].shape))
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert seen == [(2, 4, 4, 6, 8)] * 3
+    assert "port fast path: Inference with Sequential" in mps_ports.status()
+
+
+def test_hidden_randomness_fails_the_parity_check(mps, fix, x, fallbacks):
+    fix()
+    factors = iter(range(1, 100))
+    ported = pair(mps, lambda _, out: out * next(factors))[1]
+    with torch.no_grad():
+        assert not torch.equal(ported(x.to(mps)), ported(x.to(mps)))
+    assert fallbacks[WORK] == ["it gives other results than upstream's code"]
+
+
+def test_nested_results_keep_their_form(mps, fix, x):
+    fix()
+    stock, ported = pair(mps, lambda _, out: {"maps": (out, out.sigmoid()), "size": out.shape[2:], "name": "a"})
+    with torch.no_grad():
+        results, expected = [ported(x.to(mps)) for _ in range(3)], stock(x)
+    for result in results:
+        assert (result["size"], type(result["size"]), result["name"]) == (expected["size"], torch.Size, "a")
+        assert max(map(relative_error, result["maps"], expected["maps"])) < TOLERANCE
+
+
+def test_ever_new_shapes_stop_being_traced(mps, fix, monkeypatch):
+    fix()
+    monkeypatch.setattr(inference, "_MAX_GRAPHS", 2)
+    (stock, ported), traced, fuse = pair(mps), [], graphs.fuse_network
+    monkeypatch.setattr(graphs, "fuse_network", lambda *call: traced.append(call[1][0]) or fuse(*call))
+    for width in (2, 4, 6, 8, 10, 10):
+        x = torch.randn(1, 1, 2, 2, width)
+        with torch.no_grad():
+            assert relative_error(ported(x.to(mps)), stock(x)) < TOLERANCE
+    assert [each.shape[-1] for each in traced if not each.is_cpu] == [2, 4, 10]
+
+
+def test_what_is_saved_needs_nothing_of_ours(mps, fix, x):
+    fix()
+    stock, ported = pair(mps)
+    worst_error(stock, ported, x, mps)
+    torch.testing.assert_close(ported.state_dict(), stock.state_dict(), rtol=0, atol=0, check_device=False)
+    torch.save(ported, file := io.BytesIO())
+    assert b"mps_ports" not in file.getvalue() + pickle.dumps(ported.down)
+    assert mps_ports.port(ported) is ported
+    assert worst_error(stock, copy.deepcopy(ported), x, mps) < TOLERANCE
+
+
+def test_wrong_input_gets_the_networks_own_error(mps, fix, fallbacks):
+    fix()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="to have 1 channels, but got 3"):
+        pair(mps)[1](torch.randn(1, 3, 4, 4, 4, device=mps))
+    assert not fallbacks
+    with pytest.raises(TypeError, match="not dict"):
+        mps_ports.port({})
