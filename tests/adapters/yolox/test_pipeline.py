@@ -77,6 +77,12 @@ def test_a_jpeg_file_gives_the_pixels_of_opencv_and_of_pillow(tmp_path, orientat
             np.testing.assert_array_equal(read_rgb(path), cv2.imread(str(path))[..., ::-1])
 
 
+def test_a_whole_jpeg_file_does_not_take_pillows_slower_decoder(tmp_path, monkeypatch):
+    (tmp_path / "a.jpg").write_bytes(jpeg(orientation=6))
+    monkeypatch.delattr("mps_ports._core.images.pictures.from_pillow")
+    assert read_rgb(tmp_path / "a.jpg").shape == (53, 37, 3)
+
+
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_jpeg_file_that_is_cut_short_is_refused(tmp_path, progressive):
     # A thumbnail, like this comment, puts the mark of an image's end into the header.

@@ -101,7 +101,7 @@ def _read_jpeg(image: Image.Image, header_bytes: int, reopen: _Opener) -> Pictur
     # Only Pillow refuses a file that is cut short. It also explains any other fault, and has further colour spaces.
     if image.mode in ("L", "RGB") and content.rfind(_END_OF_JPEG) >= header_bytes:
         with contextlib.suppress(ImportError, RuntimeError, ValueError):
-            pixels = imagecodecs.jpeg8_decode(content, outcolorspace="RGB")
+            pixels = imagecodecs.jpeg_decode(content, outcolorspace="RGB")
             return Picture(_upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1)))
     return from_pillow(image)
 
