@@ -30,7 +30,7 @@ from jobs import FIGURES, SETTINGS
 from jobs.table import JOBS, SIZES, Job
 
 BENCHMARK, THREADS = "jobs", 4
-WHOLE, AFTER_IMPORTS = "whole", "after imports"
+WHOLE, AFTER_IMPORTS, EACH_IMAGE = "whole", "after imports", "each further image"
 _THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")]
 _THREAD_VARIABLES += ["OPENCV_FOR_THREADS_NUM", "OPENCV_FFMPEG_THREADS", "VECLIB_MAXIMUM_THREADS"]
 _LINES_OF_A_FAILURE = 15
@@ -175,8 +175,8 @@ class Jobs:
         for way in request.ways:
             if figures := self._side(case, folder, self._settings(job, numbers, way, job.command)):
                 self.results.append(result := Result(case, way, figures, stock))
-                if job.target and stock and (request.size, way) == ("large", "port"):
-                    self.met.append(verdict("  Times as fast as stock, after the imports", result.gain(), job.target))
+                if job.target and EACH_IMAGE in stock and way == "port":
+                    self.met.append(verdict("  Times as fast for each image", result.gain(EACH_IMAGE), job.target))
 
 
 def show(results: list[Result]) -> None:

@@ -11,6 +11,18 @@ from helpers import python_with_mps
 
 
 @pytest.fixture
+def checkout():
+    """Return a function that gives a repository's folder in ``MPS_PORTS_TEST_PROGRAMS``, or skips the test."""
+
+    def find(name):
+        if not (root := os.environ.get("MPS_PORTS_TEST_PROGRAMS")) or not Path(root, name).is_dir():
+            pytest.skip(f"MPS_PORTS_TEST_PROGRAMS has no {name}")
+        return Path(root, name).resolve()
+
+    return find
+
+
+@pytest.fixture
 def drive(tmp_path, mps):
     """Return a function that runs ``driver.py`` in a new folder, and returns its report, its output and that folder."""
     if mps.type != "mps":

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,16 +47,14 @@ def configuration(network, data, folder):
     ],
     ids=str,
 )
-def test_it_trains_and_predicts_as_on_the_cpu(simulate, tmp_path, release, network):
-    checkout = Path(os.environ.get("MPS_PORTS_TEST_PROGRAMS", tmp_path), "pytorch-3dunet").resolve()
-    if not checkout.is_dir():
-        pytest.skip("MPS_PORTS_TEST_PROGRAMS has no pytorch-3dunet")
+def test_it_trains_and_predicts_as_on_the_cpu(simulate, checkout, tmp_path, release, network):
+    program_folder = checkout("pytorch-3dunet")
     h5py = pytest.importorskip("h5py")
     for name in ("train", "val"):
         with h5py.File(tmp_path / f"{name}.h5", "w") as file:
             file["raw"] = raw = np.random.rand(16, 64, 64).astype(np.float32)
             file["label"] = (raw > 0.5).astype(np.float32)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(program_folder), os.environ.get("PYTHONPATH", "")])}
 
     def results(name, start, *launcher, **settings):
         (folder := tmp_path / name).mkdir()

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import os
 import re
 import shlex
 import shutil
@@ -16,14 +15,6 @@ import torch
 
 import mps_ports
 from helpers import relative_error
-
-
-def checkout(name):
-    if "MPS_PORTS_TEST_PROGRAMS" not in os.environ:
-        pytest.skip("MPS_PORTS_TEST_PROGRAMS is not set")
-    if not (folder := Path(os.environ["MPS_PORTS_TEST_PROGRAMS"], name).resolve()).is_dir():
-        pytest.skip(f"MPS_PORTS_TEST_PROGRAMS has no {name}")
-    return folder
 
 
 def load(path):
@@ -59,7 +50,7 @@ def command(tmp_path, name, folder, *arguments):
     return [starter, folder, *arguments]
 
 
-def test_yanx27_trains_as_on_the_cpu(drive, tmp_path):
+def test_yanx27_trains_as_on_the_cpu(checkout, drive, tmp_path):
     folder = tmp_path / "program"
     shutil.copytree(checkout("Pointnet_Pointnet2_pytorch"), folder, ignore=shutil.ignore_patterns("log", ".git"))
     (data := folder / "data" / "modelnet40_normal_resampled" / "egg").mkdir(parents=True)
@@ -81,7 +72,7 @@ def test_yanx27_trains_as_on_the_cpu(drive, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pointnet2_cls_ssg", "pointnet2_cls_msg"])
-def test_yanx27s_levels_equal_its_own_code_in_float64(mps, name, monkeypatch, request):
+def test_yanx27s_levels_equal_its_own_code_in_float64(checkout, mps, name, monkeypatch, request):
     monkeypatch.syspath_prepend(models := checkout("Pointnet_Pointnet2_pytorch") / "models")
     request.addfinalizer(lambda: sys.modules.pop("pointnet2_utils"))
     model, points = load(models / f"{name}.py").get_model(10), torch.cat([shapes(2), torch.randn(2, 1024, 3)], 2).mT
@@ -119,7 +110,7 @@ def sample_by_loop(xyz, count):
     return torch.stack(chosen, 1)
 
 
-def test_pointmlp_trains_and_its_model_scores_as_in_float64(drive, tmp_path):
+def test_pointmlp_trains_and_its_model_scores_as_in_float64(checkout, drive, tmp_path):
     h5py = pytest.importorskip("h5py")
     shutil.copytree(checkout("pointMLP-pytorch") / "classification_ModelNet40", folder := tmp_path / "program")
     (data := folder / "data" / "modelnet40_ply_hdf5_2048").mkdir(parents=True)
@@ -142,7 +133,7 @@ def test_pointmlp_trains_and_its_model_scores_as_in_float64(drive, tmp_path):
     assert float(re.findall(r"Testing loss:(\S+)", ported.output)[-1]) == pytest.approx(expected, abs=6e-4)
 
 
-def test_a_copy_of_pointnet2_ops_wrappers_runs_and_agrees_with_our_modules(mps, monkeypatch):
+def test_a_copy_of_pointnet2_ops_wrappers_runs_and_agrees_with_our_modules(checkout, mps, monkeypatch):
     def results(state=None):
         from pointnet2_ops import pointnet2_modules as modules
 
@@ -170,7 +161,7 @@ def test_a_copy_of_pointnet2_ops_wrappers_runs_and_agrees_with_our_modules(mps, 
     assert max(map(relative_error, ours, theirs)) < 2e-5
 
 
-def test_point_maes_chamfer_loss(mps):
+def test_point_maes_chamfer_loss(checkout, mps):
     path = checkout("Point-MAE") / "extensions" / "chamfer_dist" / "__init__.py"
     a, b = torch.rand(2, 40, 32, 3)
     distances = (a.requires_grad_().double()[:, :, None] - b[:, None]).square().sum(3)
