@@ -6,8 +6,9 @@ A job has the sizes small and large. Its ways are port (the changed import), pat
 names, all jobs run in all sizes and ways. For example, jpeg:large:port,run leaves out the small input and the patch.
 With --tiny, only jpeg runs, unless you name others or "all".
 
-Each process starts cold: it compiles its kernels and times its choices. "whole" is its time from start to exit, and
-"after imports" leaves out Python's start, every import, and the exit. The last table goes from the lowest gain up.
+A job's first way runs twice. Its "first time" compiles the kernels and times the choices, as on a new machine, and the
+later processes find those in the cache. "whole" is a process's time from start to exit, and "after imports" leaves out
+Python's start, every import, and the exit. The last table goes from the lowest gain up.
 On a Mac, stock runs on the CPU, except for CAREamics, which picks its own device.
 """
 
@@ -29,7 +30,7 @@ from _timing import verdict
 from jobs import FIGURES, SETTINGS
 from jobs.table import JOBS, SIZES, Job
 
-BENCHMARK, THREADS = "jobs", 4
+BENCHMARK, THREADS, FIRST_TIME = "jobs", 4, "first time"
 WHOLE, AFTER_IMPORTS, EACH_IMAGE = "whole", "after imports", "each further image"
 _THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")]
 _THREAD_VARIABLES += ["OPENCV_FOR_THREADS_NUM", "OPENCV_FFMPEG_THREADS", "VECLIB_MAXIMUM_THREADS"]
@@ -85,6 +86,7 @@ def in_new_process(folder: Path, settings: dict[str, Any], timeout: float) -> li
     search_path = [str(Path(__file__).parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(settings["threads"]))
     environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, search_path)), "MPLBACKEND": "agg"}
+    environment |= {"MPS_PORTS_SAVE_CHOICES": "1", "MPS_PORTS_CACHE": str(folder.parent / "cache")}
     with (folder / "output.txt").open("w+", errors="replace") as output:
         command, start = [sys.executable, "-m", "jobs.process"], time.perf_counter()
         try:
@@ -121,8 +123,7 @@ class Jobs:
             "checkout": options.checkout and str(options.checkout.resolve()),
         }
         self._run.note = (
-            f"Each side is one new process with {threads} thread{'s' * (threads > 1)}, "
-            "which compiles and tunes its own kernels. "
+            f"Each side is one new process with {threads} thread{'s' * (threads > 1)}. "
             f"YOLOX has {'trained' if options.weights else 'random'} weights, "
             f"and sees {'parts of real photos' if options.photos else 'generated pictures'}."
         )
@@ -142,9 +143,8 @@ class Jobs:
         print(f"{what} FAILED: {type(error).__name__}: {error}", flush=True)
         self.failures.append(what)
 
-    def _side(self, case: str, folder: Path, settings: dict[str, Any]) -> dict[str, float]:
+    def _side(self, case: str, way: str, folder: Path, settings: dict[str, Any]) -> dict[str, float]:
         """Record and return one side's figures. There are none if it fails."""
-        way = settings["way"]
         try:
             figures = in_new_process(folder / way, settings, self._timeout)
         except RuntimeError as error:
@@ -171,11 +171,12 @@ class Jobs:
             return
         if not (other := stock_side(job)):
             print(f"{case}: stock is left out, since it needs pyg-lib or torch-cluster.")
-        stock = self._side(case, folder, self._settings(job, numbers, other, job.command)) if other else {}
-        for way in request.ways:
-            if figures := self._side(case, folder, self._settings(job, numbers, way, job.command)):
-                self.results.append(result := Result(case, way, figures, stock))
-                if job.target and EACH_IMAGE in stock and way == "port":
+        stock = self._side(case, other, folder, self._settings(job, numbers, other, job.command)) if other else {}
+        first = [] if self._run.tiny else [(FIRST_TIME, request.ways[0])]
+        for name, way in [*first, *zip(request.ways, request.ways, strict=True)]:
+            if figures := self._side(case, name, folder, self._settings(job, numbers, way, job.command)):
+                self.results.append(result := Result(case, name, figures, stock))
+                if job.target and EACH_IMAGE in stock and name == "port":
                     self.met.append(verdict("  Times as fast for each image", result.gain(EACH_IMAGE), job.target))
 
 
@@ -189,7 +190,7 @@ def show(results: list[Result]) -> None:
 
     print(f"\n{'After the imports, s':>22}   {'Whole, s':>22}\n" + 2 * f"{'Gain':>6}{'Stock':>8}{'Ours':>8}   ")
     for result in sorted(results, key=Result.gain):
-        print(columns(result, AFTER_IMPORTS), columns(result, WHOLE), f"{result.way:6} {result.case}", sep="   ")
+        print(columns(result, AFTER_IMPORTS), columns(result, WHOLE), f"{result.way:10} {result.case}", sep="   ")
 
 
 def main() -> None:

@@ -40,7 +40,20 @@ def test_its_demo_detects_as_on_the_cpu_and_is_fused(simulate, checkout, tmp_pat
     (tmp_path / "program.py").write_text(PROGRAM)
     paths = os.pathsep.join([str(folder), str(folder / "tools"), os.environ.get("PYTHONPATH", "")])
     experiment = folder / "exps/example/mot/yolox_nano_mix_det.py"
-    command = ["program.py", "image", "-f", experiment, "-c", "weights.pth", "--tsize", 96, "--conf", 0, "--save_result", *options]
+    command = [
+        "program.py",
+        "image",
+        "-f",
+        experiment,
+        "-c",
+        "weights.pth",
+        "--tsize",
+        96,
+        "--conf",
+        0,
+        "--save_result",
+        *options,
+    ]
     for start, launcher, device in (
         (python, [], "cpu"),
         (python_with_mps, ["-m", "mps_ports", "run", "--cuda"], "gpu"),

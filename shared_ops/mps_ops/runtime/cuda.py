@@ -3,11 +3,13 @@
 It calls the driver and NVRTC through ctypes, because torch installs NVIDIA's cuda-bindings only from release 2.10 on.
 """
 
+import contextlib
 import ctypes
 import functools
 import re
 import struct
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any
 
 import torch
 
+from . import cache
 from .source import STDLIB_FOLDER, Parameter, Signature, entry_call, signatures, to_cpp, with_file_names
 
 _HEADERS = {
@@ -97,6 +100,20 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
         _nvrtc().nvrtcDestroyProgram(byref(program))
 
 
+def cached_cubin(source: str, capability: tuple[int, int]) -> bytes:
+    """Return ``compile_cubin(source, capability)`` from an earlier process if possible, since it can take seconds."""
+    if not cache.is_enabled():
+        return compile_cubin(source, capability)
+    ours = [path.read_bytes() for path in (*_HEADERS.values(), Path(__file__), Path(__file__).with_name("source.py"))]
+    name = cache.name_for((source, capability, torch.__version__, torch.version.cuda, ours), ".cubin.z")
+    # zlib's checksum shows a damaged file.
+    with contextlib.suppress(zlib.error):
+        return zlib.decompress(cache.read("kernels", name))
+    cubin = compile_cubin(source, capability)
+    cache.write("kernels", name, zlib.compress(cubin, 1))
+    return cubin
+
+
 def _struct_code(parameter: Parameter) -> str:
     """Return how ``struct`` packs an argument into 8 bytes: as an address, a padded float or a long."""
     if not parameter.by_reference:
@@ -128,7 +145,7 @@ class CudaProgram:
     def __init__(self, source: str, device: torch.device) -> None:
         self._index = device.index
         self._lock = threading.Lock()
-        cubin = compile_cubin(source, torch.cuda.get_device_capability(device))
+        cubin = cached_cubin(source, torch.cuda.get_device_capability(device))
         handle, module, self._context = c_int(), c_void_p(), c_void_p()
         _call_driver("cuDeviceGet", byref(handle), device.index)
         _call_driver("cuDevicePrimaryCtxRetain", byref(self._context), handle)
