@@ -50,6 +50,17 @@ def _judgement(trial: str) -> Column:
     return cell
 
 
+def _gain_over(theirs: str, ours: str, measure: str) -> Column:
+    """Return a column of one side's figure over another's. The port's column also serves a recipe."""
+
+    def cell(rows: list[Row]) -> str:
+        above = find(rows, theirs, measure) or find(rows, "SciPy", measure)
+        below = find(rows, ours, measure) or (find(rows, "recipe", measure) if ours == "port" else None)
+        return factor(float(above.value) / float(below.value)) if above and below else ""
+
+    return cell
+
+
 def _gain_with_slow_memory(rows: list[Row]) -> str:
     """Give each side its time by the clock, or the time that a laptop needs to move its bytes if that is longer."""
     times = [row for row in rows if row.measure in ("time", "bytes on a laptop")]
@@ -139,6 +150,18 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         },
         title="Cells × genes",
     ),
+    "jobs": Table(
+        "jobs",
+        "bench_jobs.py --weights WEIGHTS --photos PHOTOS",
+        {
+            "Stock": lambda rows: figure("stock", "after imports")(rows) or figure("SciPy", "after imports")(rows),
+            "Times faster": _gain_over("stock", "port", "after imports"),
+            "The first time": _gain_over("stock", "first time", "after imports"),
+            "Under `run`": _gain_over("stock", "run", "after imports"),
+            "With the imports": _gain_over("stock", "port", "whole"),
+            "For each further image": _gain_over("stock", "port", "each further image"),
+        },
+    ),
     "networks": Table(
         "networks",
         "bench_networks.py --no-compile",
@@ -146,6 +169,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
             "Stock": figure("stock", "time"),
             "Port": figure("port", "time"),
             "Times faster": ratio("time"),
+            "Under `patch`": figure("patch", "time"),
             "At 100 GB/s": _gain_with_slow_memory,
             **_PEAKS,
         },
@@ -155,6 +179,37 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         "bench_pointnet.py SHAPES.npz SCAN.npz",
         {"Port": figure("port", "time")} | {peer: figure(peer, "time") for peer in _PEERS},
         laptop=False,
+    ),
+    "search": Table(
+        "search",
+        "bench_search.py",
+        {"Time": figure("port", "time"), "Memory": figure("port", "memory")},
+        only=[
+            f"`{name}`, {size} points, {kind}"
+            for name, size, kind in [
+                *(
+                    (name, size, "uniform")
+                    for name in ("knn_graph", "radius_graph")
+                    for size in ("100,000", "1,000,000")
+                ),
+                *(("knn_graph", "1,000,000", kind) for kind in ("clustered", "duplicated", "on a line", "in batches")),
+                ("fps", "5% of 1,000,000", "uniform"),
+            ]
+        ],
+    ),
+    "search-cpu": Table(
+        "search-cpu",
+        "bench_search.py",
+        {"SciPy": figure("SciPy", "time"), "Port": figure("port", "time")},
+        only=[
+            *(f"`knn_graph`, {size} points, uniform" for size in ("10,000", "100,000", "1,000,000")),
+            "`radius_graph`, 100,000 points, uniform",
+        ],
+    ),
+    "pointnet-programs": Table(
+        "pointnet-programs",
+        "bench_pointnet_programs.py CHECKOUT --shapes SHAPES.npz",
+        {"Stock": figure("stock", "time"), "Port": figure("port", "time"), "Times faster": ratio("time")},
     ),
     "dgcnn": Table(
         "dgcnn",
@@ -179,7 +234,6 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         only=[
             "Loss and its backward pass",
             "Postprocess of 16 images, confidence 0.25",
-            "Network and postprocess of one image",
         ],
     ),
 }
