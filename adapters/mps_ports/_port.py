@@ -6,8 +6,8 @@ from torch import nn
 
 from . import yolox
 from ._core.networks.inference import Fuser, after_moving
-from ._core.networks.layers import Layers
-from ._core.ported import port_in_place
+from ._core.networks.layers import SCRIPTABLE, Layers
+from ._core.ported import port_in_place, upstream_class
 from ._core.wrapping import Method, wrapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -17,7 +17,13 @@ _LAYERS, _FUSER = Layers(_NAME, warn=False), Fuser(_NAME)
 
 
 def _network_methods(cls: type) -> dict[str, Method]:
-    return wrapped(cls, {"forward": _FUSER.forward, "_apply": after_moving})
+    return wrapped(cls, {"forward": _FUSER.forward, "_apply": after_moving}) | SCRIPTABLE
+
+
+def _can_be_fused_whole(network: nn.Module) -> bool:
+    """A container is never called. A ``GraphModule`` has a class of its own, and copies and pickles itself to suit."""
+    cls = upstream_class(network)
+    return cls.forward is not nn.Module.forward and not hasattr(cls, "__deepcopy__")  # type: ignore[attr-defined]
 
 
 def port(module: Model) -> Model:
@@ -40,10 +46,9 @@ def port(module: Model) -> Model:
     if any(map(yolox.is_head, module.modules())):
         return yolox.port(module)
     _LAYERS.port(module)
-    # A container, such as a ModuleDict of networks, is never called itself.
     waiting: list[nn.Module] = [module]
     while waiting:
-        if type(network := waiting.pop()).forward is nn.Module.forward:
+        if not _can_be_fused_whole(network := waiting.pop()):
             waiting += network.children()
         elif network._modules:
             port_in_place(network, _network_methods)

@@ -1,16 +1,24 @@
 """``mps_ports.port`` gives any convolutional network our layers and fused inference, and changes nothing else."""
 
 import copy
+import functools
 import io
+import operator
 import pickle
+import random
+import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import mps_ports
 import mps_sim
 from helpers import relative_error, with_gradients
+from mps_ops.runtime import Recording
 from mps_ports._core.networks import graphs, inference
 
 # The largest error in these tests is 2e-6.
@@ -26,6 +34,7 @@ class Network(nn.Module):
         self.down = nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.ReLU(), nn.MaxPool3d(2))
         self.up = nn.Sequential(nn.ConvTranspose3d(4, 2, 2, 2), nn.InstanceNorm3d(2), nn.PReLU())
         self.extra, self.calls, self.seen = extra, 0, []
+        self.settings = SimpleNamespace(gain=1, nested={"gains": [1]}, array=np.ones(1), tensors=[torch.ones(())])
 
     def forward(self, x, scale=1.0):
         out = self.up(self.down(x)) * scale
@@ -82,6 +91,16 @@ def counts_its_calls(network, out):
     return out * network.calls
 
 
+def counts_from_its_first_call(network, out):
+    network.count = getattr(network, "count", 0) + 1
+    return out * network.count
+
+
+def counts_in_its_settings(network, out):
+    network.settings.gain += 1
+    return out * network.settings.gain
+
+
 def lists_its_shapes(network, out):
     network.seen.append(out.shape)
     return out * len(network.seen)
@@ -95,7 +114,12 @@ def keeps_its_result(network, out):
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        (counts_its_calls, "has no attribute 'calls'"),
+        (counts_its_calls, "reads its attribute calls"),
+        (counts_from_its_first_call, "reads its attribute count"),
+        (counts_in_its_settings, "its forward pass changes it"),
+        (lambda _, out: out * (random.random() < 2), "random numbers without torch"),
+        (lambda _, out: out * (np.random.rand() < 2), "random numbers without torch"),
+        (lambda _, out: out + 0 * torch.rand((), generator=torch.default_generator), "a generator of its own"),
         (lists_its_shapes, "its forward pass changes it"),
         (keeps_its_result, "keeps a tensor"),
         (lambda _, out: out if out.max() > 0 else -out, "reads a tensor's values"),
@@ -110,6 +134,91 @@ def test_a_network_that_cannot_be_traced_is_fused_in_parts(mps, fix, x, fallback
     assert words in fallbacks[WORK][0]
     assert "port fast path: Inference with Sequential" in mps_ports.status()
     assert not any("forward" in vars(part) for part in ported.modules())
+
+
+def test_parts_keep_no_recordings(mps, fix, x, monkeypatch):
+    fix()
+    monkeypatch.setattr(Recording, "record", lambda *_: pytest.fail("A part was recorded."))
+    assert worst_error(*pair(mps, keeps_its_result), x, mps) < TOLERANCE
+
+
+def applies_its_settings(network, out):
+    settings = network.settings
+    return out * settings.gain * settings.nested["gains"][-1] * settings.array.item() * settings.tensors[0]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda settings: setattr(settings, "gain", 2),
+        lambda settings: settings.nested["gains"].append(2),
+        lambda settings: settings.array.fill(2),
+        lambda settings: settings.tensors[0].data.fill_(2),
+    ],
+)
+def test_an_edit_inside_an_attribute_is_followed(mps, fix, x, fallbacks, edit):
+    fix()
+    stock, ported = pair(mps, applies_its_settings)
+    worst_error(stock, ported, x, mps)
+    edit(stock.settings)
+    edit(ported.settings)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_an_attribute_that_cannot_be_watched_matters_only_if_it_is_read(mps, fix, x, fallbacks, is_read):
+    fix()
+    stock, ported = pair(mps, lambda network, out: out * (1 + network.lock.locked()) if is_read else out)
+    stock.lock = ported.lock = threading.Lock()
+    worst_error(stock, ported, x, mps)
+    with stock.lock:
+        assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert bool(fallbacks) == is_read
+
+
+def test_a_lightning_module_sees_its_trainer(mps, fix, x):
+    lightning = pytest.importorskip("lightning.pytorch")
+    fix()
+
+    class Annealed(Network, lightning.LightningModule):
+        pass
+
+    stock = Annealed(lambda network, out: out * (1 + network.current_epoch)).eval()
+    ported = mps_ports.port(copy.deepcopy(stock)).to(mps)
+    stock.trainer = ported.trainer = trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    trainer.fit_loop.epoch_progress.current.processed = 3
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+
+
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_a_cache_outside_the_network_gets_real_tensors(mps, fix, x, reads_values):
+    fix()
+
+    @functools.cache
+    def mask(width, device):
+        made = torch.zeros(width, device=device)
+        made[1:] = 2
+        return made
+
+    def masks(_, out):
+        masked = out * mask(out.shape[-1], out.device)
+        return masked * float(out.max()) if reads_values else masked
+
+    assert worst_error(*pair(mps, masks), x, mps) < TOLERANCE
+    assert mask(8, torch.empty(0, device=mps).device).tolist() == [0] + [2] * 7
+
+
+def test_a_network_that_is_edited_after_each_call_stops_being_traced(mps, fix, x, monkeypatch):
+    fix()
+    (stock, ported), traced, fuse = pair(mps), [], graphs.fuse_network
+    monkeypatch.setattr(graphs, "fuse_network", lambda *call: traced.append(call[1][0].is_cpu) or fuse(*call))
+    for ported.step in range(10):
+        with torch.no_grad():
+            assert relative_error(ported(x.to(mps)), stock(x)) < TOLERANCE
+    assert traced.count(False) == inference._MAX_EDITS
+    worst_error(stock, ported, x, mps)
+    assert traced.count(False) == inference._MAX_EDITS + 1
 
 
 def test_a_network_that_is_not_fused_is_not_traced_at_each_call(mps, fix, x, monkeypatch):
@@ -169,6 +278,33 @@ def test_what_is_saved_needs_nothing_of_ours(mps, fix, x):
     assert b"mps_ports" not in file.getvalue() + pickle.dumps(ported.down)
     assert mps_ports.port(ported) is ported
     assert worst_error(stock, copy.deepcopy(ported), x, mps) < TOLERANCE
+
+
+def test_a_layer_that_is_parametrized_later_is_fused_and_can_be_copied(mps, fix, x, fallbacks):
+    fix()
+    stock, ported = pair(mps)
+    for network in (stock, ported):
+        parametrizations.weight_norm(network.down[0])
+    assert worst_error(stock, copy.deepcopy(ported), x, mps) < TOLERANCE
+    assert not fallbacks
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("tool", ["jit.script", "fx.symbolic_trace"])
+def test_torchs_tools_take_a_ported_network(x, tool):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("needs TorchScript")
+    stock = Network().down.eval()
+    ported = mps_ports.port(copy.deepcopy(stock))
+    classes = list(map(type, ported.modules()))
+    assert worst_error(stock, operator.attrgetter(tool)(torch)(ported), x, "cpu") < TOLERANCE
+    assert list(map(type, ported.modules())) == classes
+
+
+def test_a_graph_module_can_still_be_pickled(x):
+    stock = Network().down.eval()
+    ported = mps_ports.port(torch.fx.symbolic_trace(copy.deepcopy(stock)))
+    assert worst_error(stock, pickle.loads(pickle.dumps(ported)), x, "cpu") < TOLERANCE
 
 
 def test_wrong_input_gets_the_networks_own_error(mps, fix, fallbacks):

@@ -14,7 +14,8 @@ class Ported:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         duplicate = memo[id(self)] = object.__new__(type(self))
-        vars(duplicate).update(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[call-overload]
+        # The subclass that a parametrization makes of a ported layer refuses to give its state.
+        vars(duplicate).update(copy.deepcopy(super().__getstate__(), memo))  # type: ignore[call-overload]
         return duplicate
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:

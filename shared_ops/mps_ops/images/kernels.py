@@ -23,6 +23,8 @@ LIBRARIES = {torch.float32: _FLOAT_LIBRARY, torch.float16: _HALF_LIBRARY}
 
 # The kernels index with 32-bit integers. A tensor's span, from its first element to its last, must not exceed this.
 MAX_SPAN = 2**31 - 1
+# Some kernels count the samples along the second axis of their grid, which has no more threadgroups than this.
+_MAX_SAMPLES = 65_535
 # A launch with more multiplications could run for over 0.1 s on an M1.
 MAX_PRODUCTS = 2**32
 # These follow products.metal.
@@ -46,7 +48,7 @@ def has_kernel(by_dtype: Mapping[torch.dtype, KernelGate], x: Tensor, *others: T
     for batch in (x, *others):
         if batch is not None and not (batch.numel() and batch.stride(0) * batch.shape[0] <= MAX_SPAN):
             return False
-    return x.dtype in by_dtype and by_dtype[x.dtype].is_open(x.device)
+    return x.shape[0] <= _MAX_SAMPLES and x.dtype in by_dtype and by_dtype[x.dtype].is_open(x.device)
 
 
 def as_buffer(batch: Tensor) -> tuple[Tensor, int]:

@@ -162,13 +162,13 @@ class Recording(LaunchMode):
         # Tensors that were made in inference mode could not be overwritten outside it.
         with torch.inference_mode(False), torch.no_grad():
             # With memory of their own, the inputs cannot be taken for each other or for a weight.
-            inputs = [each.clone() for each in inputs]
-            for tensor in inputs:
+            copies = [each.clone() for each in inputs]
+            for tensor in copies:
                 self._add_base(tensor)
             with self:
-                results = function(*inputs)
+                results = function(*copies)
             self._results = list(map(self._marked, results)) if self.is_complete else []
-            bases, self._bases = dict(self._bases.values()), {}
+            bases, self._bases = dict(self._bases.values()) | dict(enumerate(inputs)), {}
             return self._own_results(bases) if self.is_complete else list(results)
 
     def _own_results(self, bases: Any) -> list[Tensor]:

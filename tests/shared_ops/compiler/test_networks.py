@@ -145,6 +145,32 @@ def test_constants_are_computed_once_and_never_shared_with_a_result(simulate, mp
             result.fill_(7)
 
 
+def test_a_view_of_the_input_stays_one(mps):
+    fused = fuse_network(lambda x: [x[1:]], [torch.zeros(3, device=mps)])
+    for may_record in (False, True, True):
+        (view,) = fused([x := torch.zeros(3, device=mps)], may_record)
+        x += 1
+        assert view.tolist() == [1, 1]
+
+
+def test_a_sum_into_a_given_tensor_is_written_there(mps):
+    weight, x = torch.randn(2, 2, 1, 1, device=mps), torch.randn(1, 2, 3, 3, device=mps)
+
+    def function(x):
+        torch.add(functional.conv2d(x, weight), x, out=(out := torch.zeros_like(x)))
+        return [out]
+
+    assert relative_error(fuse_network(function, [x])([x])[0], function(x)[0]) < TOLERANCE
+
+
+def test_a_batch_may_have_more_samples_than_a_grid_has_rows(mps):
+    def function(x):
+        return [functional.max_pool2d(x, 2), functional.group_norm(x, 1), functional.interpolate(x, scale_factor=2)]
+
+    x = torch.randn(65_536, 1, 2, 2)
+    assert max(map(relative_error, fuse_network(function, [x.to(mps)])([x.to(mps)]), function(x))) < TOLERANCE
+
+
 def test_weights_that_are_computed_follow_their_tensors(mps):
     weight, x = torch.randn(2, 2, 3, 3, device=mps), torch.randn(1, 2, 5, 5, device=mps)
 

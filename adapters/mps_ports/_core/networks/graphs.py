@@ -1,6 +1,9 @@
 """Trace a module for one kind of call, on a copy of it, and check the fused graph against the module's own code."""
 
 import functools
+import pickle
+import random
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +16,16 @@ from mps_ops.compiler import FusedNetwork, NotTraceable, fuse_network
 from ..fallback import NotCovered, require_covered
 from ..guard import Snapshot
 from ..parity import check_once, isolated, require_parity, stock_copy
+from .state import PLAIN, InnerState, Place
 
-# Values that are equal only if they act alike, and that a graph may therefore be made for.
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 # The parity check tries images or volumes whose sides are at most this, by their number of axes.
 _SMALL_SIDE = {4: 64, 5: 32}
 _CPU = torch.device("cpu")
 
 # Prepares a copy of a module for a device on which upstream's own code does not run.
 Prepare = Callable[[nn.Module], object]
+# Returns a prepared copy of a module: on the CPU with this dtype, or for None one that shares its tensors.
+_Copy = Callable[[torch.dtype | None], nn.Module]
 
 
 class Values(NamedTuple):
@@ -34,7 +38,7 @@ class Values(NamedTuple):
     def of(cls, nested: object, kind: str) -> "Values":
         leaves, structure = tree_flatten(nested, lambda each: isinstance(each, torch.Size))
         for leaf in leaves:
-            require_covered(isinstance(leaf, (Tensor, *_PLAIN)), f"its {kind} hold a {type(leaf).__name__}")
+            require_covered(isinstance(leaf, (Tensor, *PLAIN)), f"its {kind} hold a {type(leaf).__name__}")
         return cls(leaves, structure)
 
     @property
@@ -69,41 +73,85 @@ def _forward(twin: nn.Module, arguments: Values, tensors: Sequence[Tensor]) -> A
     return type(twin).forward(twin, *positional, **named)
 
 
-def _trace(
-    twin: nn.Module, arguments: Values, tensors: Sequence[Tensor], forgotten: Collection[tuple[int, str]]
-) -> Graph:
-    """Trace a copy of a module without the ``forgotten`` attributes, and leave it as it was."""
-    tables = list(map(vars, twin.modules()))
-    for number, name in forgotten:
-        tables[number].pop(name, None)
-    snapshot, before, results = Snapshot(twin, backward=False), list(map(dict, tables)), list[Values]()
+class _Unreadable:
+    """Stands on a class for an attribute that a graph must not depend on. A value on the instance hides it."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, *_: object) -> None:
+        raise NotCovered(f"it reads its attribute {self._name}, which may change from call to call")
+
+
+@functools.lru_cache(maxsize=64)
+def _without(cls: type, name: str) -> type:
+    return type(cls.__name__, (cls,), {name: _Unreadable(), "__module__": cls.__module__})
+
+
+def _random_state() -> bytes:
+    """Return the state of Python's and NumPy's random numbers, which a graph would not draw anew."""
+    numpy = sys.modules.get("numpy")
+    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state()))
+
+
+class _Effects:
+    """Finds what a forward pass does to a copy of a module, in which it may not read the ``hidden`` attributes."""
+
+    def __init__(self, twin: nn.Module, hidden: Collection[Place]) -> None:
+        self._modules = list(twin.modules())
+        self._originals = [(type(module), dict(vars(module))) for module in self._modules]
+        for number, name in hidden:
+            vars(module := self._modules[number]).pop(name, None)
+            module.__class__ = _without(type(module), name)  # type: ignore[arg-type]
+        self._before = [dict(vars(module)) for module in self._modules]
+        self._watchers = [(Snapshot(twin, backward=False), InnerState(twin))]
+        self._random_state = _random_state()
+        self.attributes: list[tuple[int, str, object]] = []
+        self.fault: str | None = None
+
+    def undo(self) -> None:
+        """Note the effects, and leave the copy as it was or else empty. Either way it holds no traced tensor."""
+        for number, (table, old) in enumerate(zip(map(vars, self._modules), self._before, strict=True)):
+            self.attributes += [(number, *item) for item in table.items() if old.get(item[0], self) is not item[1]]
+            table.clear()
+            table.update(old)
+        snapshot, state = self._watchers.pop()
+        is_changed = not (snapshot.is_current() and state.is_current(self._modules[0]))
+        if not all(isinstance(leaf, PLAIN) for leaf in tree_leaves([value for *_, value in self.attributes])):
+            self.attributes, self.fault = [], "it keeps a tensor or another object from its forward pass"
+        elif is_changed:
+            self.fault = "its forward pass changes it"
+        elif _random_state() != self._random_state:
+            self.fault = "it draws random numbers without torch"
+        for module, (cls, table) in zip(self._modules, self._originals, strict=True):
+            module.__class__ = cls
+            vars(module).update(table)
+            if is_changed:
+                vars(module).clear()
+        self._originals, self._before = [], []
+
+
+def _trace(twin: nn.Module, arguments: Values, tensors: Sequence[Tensor], hidden: Collection[Place]) -> Graph:
+    """Trace a copy of a module, which may set the ``hidden`` attributes but not read what they were."""
+    effects, results = _Effects(twin, hidden), list[Values]()
+    empty = torch.empty(0, device=_CPU)
 
     def function(*fakes: Tensor) -> list[Tensor]:
-        results.append(Values.of(_forward(twin, arguments, fakes), "results"))
-        return results[0].tensors
+        found = Values.of(_forward(twin, arguments, fakes), "results")
+        results.append(found._replace(leaves=[empty if isinstance(leaf, Tensor) else leaf for leaf in found.leaves]))
+        return found.tensors
 
     try:
-        network = fuse_network(function, tensors)
+        network = fuse_network(function, tensors, effects.undo)
     except NotTraceable as reason:
-        raise NotCovered(str(reason)) from reason
-    attributes = [
-        (number, name, value)
-        for number, (table, old) in enumerate(zip(tables, before, strict=True))
-        for name, value in table.items()
-        if name not in old or value is not old[name]
-    ]
-    is_plain = all(isinstance(leaf, _PLAIN) for leaf in tree_leaves([value for *_, value in attributes]))
-    require_covered(is_plain, "it keeps a tensor or another object from its forward pass")
-    replaced = [(number, name) for number, name, _ in attributes if name in before[number]]
-    for table, old in zip(tables, before, strict=True):
-        table.clear()
-        table.update(old)
-    require_covered(snapshot.is_current(), "its forward pass changes it")
-    if replaced:
+        cause = reason.__cause__
+        raise NotCovered(str(cause if isinstance(cause, NotCovered) else reason)) from reason
+    if effects.fault:
+        raise NotCovered(effects.fault)
+    if places := {attribute[:2] for attribute in effects.attributes}.difference(hidden):
         # If it reads what an earlier call has left, as a counter does, it now fails.
-        return _trace(twin, arguments, tensors, replaced)
-    leaves = [torch.empty(0, device=_CPU) if isinstance(leaf, Tensor) else leaf for leaf in results[0].leaves]
-    return Graph(network, results[0]._replace(leaves=leaves), attributes)
+        return _trace(twin, arguments, tensors, {*hidden, *places})
+    return Graph(network, results[0], effects.attributes)
 
 
 def _smaller(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -113,7 +161,7 @@ def _smaller(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each[..., *[slice(_SMALL_SIDE.get(each.dim()))] * (each.dim() - 2)] for each in firsts]
 
 
-def _require_parity(model: nn.Module, arguments: Values, prepare: Prepare, dtype: torch.dtype) -> None:
+def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], dtype: torch.dtype) -> None:
     """Compare fused layers with the module's own code on the CPU, on a part of the inputs or else on all of them."""
 
     def on_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -125,11 +173,11 @@ def _require_parity(model: nn.Module, arguments: Values, prepare: Prepare, dtype
         return tree_map_only(Tensor, lambda each: each.unbind(2) if each.dim() == 3 else each, results)
 
     with isolated(_CPU):
-        prepare(twin := stock_copy(model, dtype))
+        twin = copy(dtype)
         try:
-            graph = _trace(twin, arguments, tensors := on_cpu(_smaller(arguments.tensors)), ())
+            graph = _trace(twin, arguments, tensors := on_cpu(_smaller(arguments.tensors)), hidden)
         except NotCovered:
-            graph = _trace(twin, arguments, tensors := on_cpu(arguments.tensors), ())
+            graph = _trace(twin, arguments, tensors := on_cpu(arguments.tensors), hidden)
 
     @torch.no_grad()
     def upstream() -> list[Tensor]:
@@ -138,16 +186,16 @@ def _require_parity(model: nn.Module, arguments: Values, prepare: Prepare, dtype
     require_parity(lambda: by_column(graph.network(tensors)), lambda: by_column(upstream()), 1e-5, _CPU)
 
 
-def _check(model: nn.Module, arguments: Values, prepare: Prepare) -> None:
+def _check(copy: _Copy, arguments: Values, hidden: Collection[Place]) -> None:
     try:
-        _require_parity(model, arguments, prepare, torch.float32)
+        _require_parity(copy, arguments, hidden, torch.float32)
     except NotCovered:
         # A deep network can magnify rounding errors. float64 rules those out, but takes twice the memory.
-        _require_parity(model, arguments, prepare, torch.float64)
+        _require_parity(copy, arguments, hidden, torch.float64)
 
 
 def checked_graph(
-    model: nn.Module, arguments: Values, prepare: Prepare, forgotten: Collection[tuple[int, str]]
+    model: nn.Module, arguments: Values, prepare: Prepare, state: InnerState, volatile: Collection[Place]
 ) -> Graph:
     """Return a module's graph for calls like this one, or raise ``NotCovered``. The module is not changed.
 
@@ -155,13 +203,21 @@ def checked_graph(
         model: The module, whose parts are stock.
         arguments: The positional and the named arguments of the call.
         prepare: What each copy of the module goes through.
-        forgotten: The attributes that its forward pass is known to set.
+        state: What its attributes hold.
+        volatile: The attributes that its forward pass is known to set.
     """
+
+    def copy(dtype: torch.dtype | None) -> nn.Module:
+        unread = {id(value): value for value in state.unwatched.values()}
+        prepare(twin := stock_copy(model, dtype, unread if dtype else unread | state.tensors))
+        return twin
+
     try:
-        prepare(twin := stock_copy(model))
+        twin = copy(None)
     except Exception as error:  # An attribute may be of any kind.
         raise NotCovered(f"it cannot be copied ({type(error).__name__}: {error})") from error
-    graph = _trace(twin, arguments, arguments.tensors, forgotten)
+    graph = _trace(twin, arguments, arguments.tensors, {*state.unwatched, *volatile})
+    hidden = {*state.unwatched, *(attribute[:2] for attribute in graph.attributes)}
     # The check is of the tracing and the rewrites, so it holds for each module of a class that has these operators.
-    check_once(type(twin), graph.network.operators, functools.partial(_check, model, arguments, prepare))
+    check_once(type(twin), graph.network.operators, functools.partial(_check, copy, arguments, hidden))
     return graph

@@ -18,11 +18,14 @@ from ..guard import CONV_METHODS, Snapshot, is_original, require_stock
 from ..ported import upstream_class
 from ..wrapping import Method
 from .graphs import Graph, Prepare, Values, checked_graph
+from .state import InnerState, Place
 
 # The attribute in which a module keeps its ``_Graphs``.
 _ATTRIBUTE = "_fused_inference"
 # Tracing takes as long as several calls. With this many graphs, a new kind of call must come twice in a row to get one.
 _MAX_GRAPHS = 16
+# So must the first call after an edit, once a network has been edited after each of this many calls in a row.
+_MAX_EDITS = 4
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 # One thread at a time gives a network's parts another ``forward``.
@@ -47,9 +50,10 @@ def _require_stock_parts(model: nn.Module) -> None:
 class _Graphs:
     """A module's graphs, which serve until anything changes but the values of its tensors."""
 
-    def __init__(self, model: nn.Module) -> None:
-        # The attributes that its forward pass sets, each with the number of its module.
-        self._volatile: set[tuple[int, str]] = set()
+    def __init__(self, model: nn.Module, outdated: object) -> None:
+        self._edits: int = outdated._edits + 1 if isinstance(outdated, _Graphs) else 0
+        # The attributes that its forward pass sets.
+        self._volatile: set[Place] = set()
         self._take_snapshot(model)
         # Each kind of call has its graph, or the reason why it has none.
         self._by_call: dict[Hashable, Graph | str] = {}
@@ -57,6 +61,7 @@ class _Graphs:
 
     def _take_snapshot(self, model: nn.Module) -> None:
         self._snapshot = Snapshot(model, [_ATTRIBUTE, *(name for _, name in self._volatile)], backward=False)
+        self._state = InnerState(model, self._volatile, _ATTRIBUTE)
         self._inner = list(model.modules())[1:]
         self.updates_statistics = any(isinstance(each, _NORMS) and each.training for each in self._inner)
 
@@ -64,25 +69,28 @@ class _Graphs:
         """A copy or a pickle of the module holds an empty tuple instead, and needs nothing of ours."""
         return tuple, ()
 
-    def is_current(self) -> bool:
-        return self._snapshot.is_current()
+    def is_current(self, model: nn.Module) -> bool:
+        return self._snapshot.is_current() and self._state.is_current(model)
 
     def _make(self, model: nn.Module, arguments: Values, prepare: Prepare) -> Graph | str:
         try:
             _require_stock_parts(model)
-            graph = checked_graph(model, arguments, prepare, self._volatile)
+            graph = checked_graph(model, arguments, prepare, self._state, self._volatile)
         except NotCovered as reason:
             return str(reason)
         if not self._volatile.issuperset(names := {attribute[:2] for attribute in graph.attributes}):
             self._volatile |= names
-            self._take_snapshot(model)
+            self._start_again(model)  # An earlier graph may have read one of these.
         return graph
+
+    def _start_again(self, model: nn.Module) -> None:
+        self._by_call = {call: each for call, each in self._by_call.copy().items() if isinstance(each, str)}
+        self._take_snapshot(model)
 
     def keep_refusals(self, model: nn.Module) -> None:
         """Call this after the module's own code has run. If that changes it, it must not be traced at each call."""
-        if not self.is_current():
-            self._by_call = {call: each for call, each in self._by_call.copy().items() if isinstance(each, str)}
-            self._take_snapshot(model)
+        if not self.is_current(model):
+            self._start_again(model)
 
     def run(self, upstream: Method, model: nn.Module, arguments: Values, fuser: "Fuser") -> Any:
         """Return the result of a call, or raise ``NotCovered`` if the module's own code must run."""
@@ -90,12 +98,16 @@ class _Graphs:
             (each.shape, each.dtype, each.device) if type(each) is Tensor else repr(each) for each in arguments.leaves
         ]
         call = *kinds, str(arguments.structure) if len(kinds) > 1 else arguments.structure.num_nodes
+        if self._last_call is not None:
+            self._edits = 0
         is_repeated, self._last_call = call == self._last_call, call
         if (graph := self._by_call.get(call)) is None:
+            if not is_repeated and (len(self._by_call) >= _MAX_GRAPHS or self._edits >= _MAX_EDITS):
+                positional, named = arguments.with_tensors(arguments.tensors)
+                result = upstream(model, *positional, **named)
+                self.keep_refusals(model)
+                return result
             if len(self._by_call) >= _MAX_GRAPHS:
-                if not is_repeated:
-                    positional, named = arguments.with_tensors(arguments.tensors)
-                    return upstream(model, *positional, **named)
                 self._by_call.pop(next(iter(self._by_call)), None)
             graph = self._by_call[call] = self._make(model, arguments, fuser.prepare)
             is_repeated = False
@@ -117,19 +129,19 @@ class _Graphs:
         return graph.results.with_tensors(tensors)
 
 
-def _current_graphs(model: nn.Module) -> _Graphs | None:
+def _current_graphs(model: nn.Module) -> _Graphs:
     graphs = vars(model).get(_ATTRIBUTE)
-    if isinstance(graphs, _Graphs) and graphs.is_current():
-        return graphs
-    vars(model).pop(_ATTRIBUTE, None)
-    return None
+    if not (isinstance(graphs, _Graphs) and graphs.is_current(model)):
+        graphs = vars(model)[_ATTRIBUTE] = _Graphs(model, graphs)
+    return graphs
 
 
 def after_moving(upstream: Method, model: nn.Module, *arguments: Any, **options: Any) -> Any:
     """Wrap ``_apply``, which ``cpu``, ``to`` and ``half`` call. A model that leaves the GPU must keep nothing there."""
     result = upstream(model, *arguments, **options)
     for module in model.modules():
-        _current_graphs(module)
+        if isinstance(graphs := vars(module).get(_ATTRIBUTE), _Graphs) and not graphs.is_current(module):
+            del vars(module)[_ATTRIBUTE]
     return result
 
 
@@ -162,9 +174,10 @@ class Fuser(NamedTuple):
     def _predict(self, upstream: Method, model: nn.Module, positional: Any, named: Any, is_whole: bool) -> Any:
         first: Any = positional[0] if positional else None
         first = first[0] if type(first) in (list, tuple) and first else first
-        if torch.is_grad_enabled() or model.training or not is_on_gpu(first):
+        # DataParallel makes its replicas anew for each call, and they share the network's attributes.
+        if torch.is_grad_enabled() or model.training or not is_on_gpu(first) or "_is_replica" in vars(model):
             return upstream(model, *positional, **named)
-        graphs = _current_graphs(model) or vars(model).setdefault(_ATTRIBUTE, _Graphs(model))
+        graphs = _current_graphs(model)
         if graphs.updates_statistics:
             # A call that recomputes BatchNorm's statistics is no prediction, so it has no fallback to report.
             return upstream(model, *positional, **named)
@@ -195,7 +208,8 @@ class Fuser(NamedTuple):
         # The part must be as it always is while it is compared with its snapshot, or copied.
         ours = vars(part).pop("forward")
         try:
-            return self._predict(type(part).forward, part, positional, named, False)
+            # Recordings of all parts together would keep each layer's result, however large the network.
+            return self._replace(records=False)._predict(type(part).forward, part, positional, named, False)
         finally:
             vars(part)["forward"] = ours
 

@@ -1,5 +1,6 @@
 """Our versions of torch's layers, for networks on ``mps``. Their parameters, names and hooks stay as they are."""
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +19,16 @@ from ..wrapping import Method, wrapped
 # The private method in which a BatchNorm refuses an input with another number of axes.
 _CHECK_INPUT_DIM = "_check_input_dim"
 _OTHER_SETTINGS = "it has settings that our layers do not cover"
+
+
+def _for_torchscript(module: nn.Module) -> nn.Module:
+    """Return a stock module with the same tensors, since ``torch.jit.script`` cannot compile our methods."""
+    stock = copy.copy(module)
+    stock._modules = dict(module._modules)  # torch goes on to replace the parts.
+    return stock
+
+
+SCRIPTABLE: dict[str, Method] = {"__prepare_scriptable__": _for_torchscript}
 
 
 def _with_contiguous_input(
@@ -171,11 +182,12 @@ class Layers:
 
         return forward
 
-    def _overrides(self, layer_class: type) -> dict[str, Method]:
+    def _overrides(self, layer_class: type) -> dict[str, Any]:
         wrappers = {"forward": self._forwards[layer_class]}
         if layer_class is nn.BatchNorm3d and hasattr(layer_class, _CHECK_INPUT_DIM):
             wrappers[_CHECK_INPUT_DIM] = _check_input_dim
-        return wrapped(layer_class, wrappers)
+        # torch.fx looks at a class's module to tell torch's layers, whose code it does not follow.
+        return wrapped(layer_class, wrappers) | SCRIPTABLE | {"__module__": layer_class.__module__}
 
     def _needs_port(self, layer: nn.Module) -> bool:
         """Some layers have one class for 2-D and 3-D, and ``mps`` runs them as they are in 2-D."""

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx, nn
 
-from ...runtime import Recording, commit
+from ...runtime import Recording, commit, is_out_of_memory
+from ..graph import NotTraceable
 from .rewrites import rewrite
 from .tracing import Trace, trace
 
@@ -87,7 +88,9 @@ class FusedNetwork:
             return self._run(*inputs)
 
 
-def fuse_network(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> FusedNetwork:
+def fuse_network(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], clean_up: Callable[[], object] = tuple
+) -> FusedNetwork:
     """Trace a network without running it, and return a function that does the same in fused layers.
 
     The result repeats only the network's work on tensors, and no other effect of its Python code.
@@ -95,8 +98,16 @@ def fuse_network(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Ten
     Args:
         function: It takes the inputs and returns a list of tensors. It finds its weights by itself.
         inputs: At least one tensor. Only their shapes, dtypes and devices count.
+        clean_up: It is called once the function has run or failed, to drop the traced tensors that the caller holds.
 
     Raises:
-        NotTraceable: If the function depends on values, changes a tensor that it has not made, or raises an error.
+        NotTraceable: If the function depends on values, changes a tensor that it has not made, keeps one that it
+            has made, or raises an error.
     """
-    return FusedNetwork(trace(function, inputs), inputs[0].device)
+    traced = trace(function, inputs, clean_up)
+    try:
+        return FusedNetwork(traced, inputs[0].device)
+    except Exception as error:  # A device may lack an operator for a constant, and an argument may be of any kind.
+        if is_out_of_memory(error):
+            raise
+        raise NotTraceable(f"its graph could not be built ({type(error).__name__}: {error})") from error

@@ -68,7 +68,7 @@ def _go_with(x: Node, shape: Sequence[int] | None, *tensors: Node) -> bool:
 def _next(node: Node) -> Any:
     """Return the only user of a node, if that may take the node's place. Its result must be laid out as ours are."""
     user = next(iter(node.users)) if len(node.users) == 1 and not node.meta.get("is_overwritten") else None
-    value = _value(user)
+    value = None if user is None or user.meta.get("has_effect") else _value(user)
     return user if isinstance(value, Tensor) and value.is_contiguous() and value.dtype == _value(node).dtype else None
 
 

@@ -12,6 +12,8 @@ import contextlib
 import functools
 import logging
 import operator
+import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..graph import NotTraceable
 from ..tracing import HIDDEN_READS, READS
+from .kept import fill_kept_tensors
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d)
@@ -106,6 +109,8 @@ class _Recorder(TorchDispatchMode):
         # The latest node of each place in each memory. The nodes keep their tensors alive, so no key is used twice.
         self._nodes: dict[int, dict[Hashable, fx.Node]] = defaultdict(dict)
         self._real: dict[int, fx.Node] = {}
+        # Each tensor that the network has been given, by its ``id``.
+        self._seen = weakref.WeakValueDictionary[int, Tensor]()
         # The memories that must not be written to, and those that have been.
         self._given: set[int] = set()
         self._overwritten: set[int] = set()
@@ -123,6 +128,11 @@ class _Recorder(TorchDispatchMode):
     def _note(self, tensor: Tensor, node: fx.Node) -> None:
         node.meta["value"] = tensor
         self._nodes[_memory(tensor)][_place(tensor)] = node
+        self._seen[id(tensor)] = tensor
+
+    def alive(self) -> list[tuple[Tensor, fx.Node]]:
+        """Return the fake tensors that the network has been given and that still exist, each with its node."""
+        return [(each, self.node_of(each)) for each in self._seen.values() if isinstance(each, self._fake_class)]
 
     def node_of(self, value: Any, is_constant: bool = False) -> Any:
         """Return the node of a tensor, or any other value as it is."""
@@ -158,6 +168,8 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if named.get("running_mean") is not None and (named.get("training") or named.get("use_input_stats")):
             raise self.refuse("it updates a norm's running statistics")
+        if named.get("generator") is not None:
+            raise self.refuse("it draws random numbers from a generator of its own")
         if packet in _READS_LAYOUT or (torch.Tag.inplace_view in target.tags and packet is not aten.detach_):
             raise self.refuse(f"it calls {packet.__name__}")
         if packet is aten.lift_fresh:
@@ -188,6 +200,7 @@ class _Recorder(TorchDispatchMode):
         if not (written or any(isinstance(each, Tensor) for each in results)):
             return result  # It has asked about a shape or a dtype.
         if not written and isinstance(result, Tensor) and _place(result) in self._nodes[_memory(result)]:
+            self._seen[id(result)] = result
             return result  # It has given its argument back, as `to` and `detach` do.
         node = self._add(target, args, kwargs, has_effect=bool(written))
         node.meta["value"] = result
@@ -202,7 +215,7 @@ class _Recorder(TorchDispatchMode):
                     self._given.add(_memory(each))
         return result
 
-    def finish(self, results: Sequence[Tensor]) -> Trace:
+    def finish(self, results: Sequence[Tensor]) -> None:
         """End the graph with these results, and complete the nodes' ``meta``."""
         self.trace.graph.output(list(map(self.node_of, results)))
         returned = {_memory(each) for each in results if isinstance(each, self._fake_class)}
@@ -213,7 +226,6 @@ class _Recorder(TorchDispatchMode):
             if node.op == "call_function" and not node.meta.get("is_outside"):
                 is_fresh = node.meta.get("has_effect") or node.meta["is_overwritten"] or node.meta["is_returned"]
                 node.meta["is_constant"] = not is_fresh and all(map(_is_constant, node.all_input_nodes))
-        return self.trace
 
 
 def _is_constant(node: fx.Node) -> bool:
@@ -244,29 +256,38 @@ def _without_error_logs(module_name: str) -> Iterator[None]:
         logger.removeFilter(reject)
 
 
-def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Trace:
+def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], clean_up: Callable[[], object]) -> Trace:
     """Record what a function does with contiguous tensors of the shapes, dtypes and devices of ``inputs``.
 
-    Raises:
-        NotTraceable: If it depends on values, changes a tensor that it has not made, or raises any error.
+    The arguments and the errors are those of ``fuse_network``.
     """
     from torch._subclasses import fake_tensor  # Its first use imports torch's compiler, which takes a second.
 
     recorder = _Recorder(fake_tensor.FakeTensor)
     modes = _without_error_logs(fake_tensor.__name__), fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+    def record() -> None:
+        fakes = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in inputs]
+        for fake in fakes:
+            recorder.add_input(fake)
+        with _NoReads(recorder), recorder:
+            results = function(*fakes)
+        recorder.finish(results)
+
     try:
         with modes[0], torch.inference_mode(), modes[1]:
-            fakes = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in inputs]
-            for fake in fakes:
-                recorder.add_input(fake)
-            with _NoReads(recorder), recorder:
-                results = function(*fakes)
-            found = recorder.finish(results)
-    except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException) as error:
-        raise recorder.refuse(READS) from error
+            record()
     except Exception as error:  # A network may raise anything when it meets a fake tensor.
+        reads = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
         cause = f"{type(error).__name__}: {str(error).partition('. ')[0][:200]}"
-        raise recorder.refuse(f"its forward pass could not be traced ({cause})") from error
+        fault = recorder.refuse(
+            READS if isinstance(error, reads) else f"its forward pass could not be traced ({cause})"
+        )
+        fault.__cause__ = None if fault is error else error
+        traceback.clear_frames(error.__traceback__)
+    clean_up()
+    if fill_kept_tensors(recorder.trace.graph, modes[1], inputs, recorder.alive):
+        recorder.refuse("it keeps a tensor from its forward pass")
     if recorder.fault:
         raise recorder.fault
-    return found
+    return recorder.trace
