@@ -18,10 +18,11 @@ from torch.nn.utils import parametrizations
 import mps_ports
 import mps_sim
 from helpers import relative_error, with_gradients
+from mps_ops.compiler import FusedNetwork
 from mps_ops.runtime import Recording
 from mps_ports._core.networks import graphs, inference
 
-# The largest error in these tests is 2e-6.
+# The largest error in these tests is 2e-7 on the simulator.
 TOLERANCE = 1e-5
 WORK = "port", "Inference with Network"
 
@@ -227,6 +228,23 @@ def test_a_network_that_is_not_fused_is_not_traced_at_each_call(mps, fix, x, mon
     worst_error(stock, ported, x, mps)
     monkeypatch.setattr(graphs, "fuse_network", lambda *_: pytest.fail("It was traced again."))
     assert worst_error(stock, ported, x, mps) < TOLERANCE
+
+
+def test_a_graph_with_a_missing_operator_is_tried_once(simulate, mps, fix, x, fallbacks, monkeypatch):
+    simulate("2.7")
+    fix()
+
+    def pools_what_it_has_changed(network, out):
+        out[:, 0] += 1
+        return network.down[3](out)
+
+    stock, ported = pair(mps, pools_what_it_has_changed)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert "NotImplementedError" in fallbacks[WORK][0]
+    calls, run = [], FusedNetwork.__call__
+    monkeypatch.setattr(FusedNetwork, "__call__", lambda *call, **options: calls.append(1) or run(*call, **options))
+    worst_error(stock, ported, x, mps)
+    assert len(calls) == 3 * 2  # These are the two parts, in each of three calls.
 
 
 def test_a_hook_is_called_and_the_other_parts_are_fused(mps, fix, x):

@@ -372,14 +372,15 @@ def test_a_detector_in_half_precision(nano, real_data, mps):
     assert found.scores == pytest.approx([0.855, 0.803, 0.798], abs=5e-3)
 
 
-def test_batch_norm_in_float32_beside_half_precision(model, stock, images, mps, simulate, fix):
+def test_batch_norm_in_float32_beside_half_precision(model, stock, images, mps, simulate, fix, fallbacks):
     fix(conv2d="torch")
     for each in (model, stock):
         for conv in each.modules():
             if isinstance(conv, nn.Conv2d):
                 conv.half()
-    # Both round each layer's result to 11 bits. The scores then differ by 1e-3.
-    assert relative_error(model(images.half().to(mps))[..., 4:], stock(images.half())[..., 4:]) < 5e-3
+    # Both round each layer's result to 11 bits. The scores then differ by up to 2e-4.
+    assert relative_error(model(images.half().to(mps))[..., 4:], stock(images.half())[..., 4:]) < 1e-3
+    assert not fallbacks
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -118,7 +118,10 @@ class _Graphs:
         except (RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
-            raise NotCovered(f"its fused layers failed ({type(error).__name__}: {error})") from error
+            reason = f"its fused layers failed ({type(error).__name__}: {error})"
+            if isinstance(error, NotImplementedError):
+                self._by_call[call] = reason  # The device lacks an operator, so each call would fail.
+            raise NotCovered(reason) from error
         if is_repeated:
             # Only one recording is kept.
             for other in list(self._by_call.values()):
