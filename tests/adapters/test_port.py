@@ -188,7 +188,9 @@ def test_a_lightning_module_sees_its_trainer(mps, fix, x):
     stock = Annealed(lambda network, out: out * (1 + network.current_epoch)).eval()
     ported = mps_ports.port(copy.deepcopy(stock)).to(mps)
     stock.trainer = ported.trainer = trainer = lightning.Trainer(accelerator="cpu", logger=False)
-    trainer.fit_loop.epoch_progress.current.processed = 3
+    progress = trainer.fit_loop.epoch_progress.current
+    progress.processed = progress.completed = 3
+    assert stock.current_epoch == 3
     assert worst_error(stock, ported, x, mps) < TOLERANCE
 
 
