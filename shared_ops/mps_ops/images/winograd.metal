@@ -16,12 +16,12 @@ kernel void winograd_to_points(device const float* x, constant long& x_step, dev
                                constant long& channels, constant long& height, constant long& width,
                                constant long& tiles_y, constant long& tiles_x, constant long& first_tile,
                                constant long& count, constant long& pad_y, constant long& pad_x,
-                               constant long& is_gradient, uint2 id [[thread_position_in_grid]]) {
-  if (id.x >= uint(count)) return;
+                               constant long& is_gradient, uint id [[thread_position_in_grid]]) {
+  const uint channel = id / uint(count), step = uint(channels) * uint(count);
+  if (id >= step) return;
   const bool is_output = is_gradient != 0;
-  const uint step = uint(channels) * uint(count), first = id.y * uint(count) + id.x;
-  const Patch at = patch_of_tile(uint(first_tile) + id.x, uint(tiles_y), uint(tiles_x));
-  const uint plane = at.sample * uint(x_step) + id.y * uint(height) * uint(width);
+  const Patch at = patch_of_tile(uint(first_tile) + id % uint(count), uint(tiles_y), uint(tiles_x));
+  const uint plane = at.sample * uint(x_step) + channel * uint(height) * uint(width);
   // A negative position wraps round to a large one. A gradient's transform ignores the last two of the six values.
   const uint top = at.top - uint(pad_y), left = at.left - uint(pad_x);
   Line rows[6];
@@ -35,7 +35,7 @@ kernel void winograd_to_points(device const float* x, constant long& x_step, dev
     Line column;
     for (uint y = 0; y < 6; ++y) column.at[y] = rows[y].at[i];
     column = to_points(column, is_output);
-    for (uint y = 0; y < 6; ++y) points[(6 * y + i) * step + first] = column.at[y];
+    for (uint y = 0; y < 6; ++y) points[(6 * y + i) * step + id] = column.at[y];
   }
 }
 
@@ -46,17 +46,17 @@ kernel void winograd_to_outputs(device const float* points, device const float* 
                                 device const float* residual, constant long& residual_step, device float* out,
                                 constant long& out_step, constant long& channels, constant long& height,
                                 constant long& width, constant long& tiles_y, constant long& tiles_x,
-                                constant long& first_tile, constant long& count, uint2 id [[thread_position_in_grid]]) {
-  if (id.x >= uint(count)) return;
-  const uint channel = id.y, step = uint(channels) * uint(count), first = channel * uint(count) + id.x;
+                                constant long& first_tile, constant long& count, uint id [[thread_position_in_grid]]) {
+  const uint channel = id / uint(count), step = uint(channels) * uint(count);
+  if (id >= step) return;
   Line columns[6];
   for (uint i = 0; i < 6; ++i) {
     Line column;
-    for (uint y = 0; y < 6; ++y) column.at[y] = points[(6 * y + i) * step + first];
+    for (uint y = 0; y < 6; ++y) column.at[y] = points[(6 * y + i) * step + id];
     columns[i] = to_outputs(column);
   }
   const Affine affine = fold(scale, shift, mean, variance, uint(terms), eps, channel);
-  const Patch at = patch_of_tile(uint(first_tile) + id.x, uint(tiles_y), uint(tiles_x));
+  const Patch at = patch_of_tile(uint(first_tile) + id % uint(count), uint(tiles_y), uint(tiles_x));
   for (uint y = 0; y < 4; ++y) {
     Line row;
     for (uint i = 0; i < 6; ++i) row.at[i] = columns[i].at[y];

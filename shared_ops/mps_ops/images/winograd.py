@@ -27,8 +27,8 @@ _LIBRARIES = {
     2: Library.from_files(*_SHARED_FILES, "images/winograd.metal"),
     3: Library.from_files(*_SHARED_FILES, "volumes/voxels.metal", "volumes/winograd.metal"),
 }
-# A threadgroup's tiles, and the threads of each. These must match the kernels.
-_GROUPS = {2: (128, 1), 3: (16, 6)}
+# These must match volumes/winograd.metal. In 2-D, a thread takes a whole tile.
+_TILES_PER_GROUP, _THREADS_PER_TILE = 16, 6
 # The transformed tiles of a piece of the work have this many elements, or half as many as the input if that is more.
 _MIN_PIECE_ELEMENTS = {2: 2**25, 3: 2**24}
 # These must match winograd_lines.metal. Points this close to 1 keep the transforms' rounding errors small.
@@ -63,17 +63,20 @@ class _Tiles:
         self._counts = [math.ceil(side / _TILE_SIDE) for side in sides]
         self._device, self._total = x.device, len(x) * math.prod(self._counts)
         fitting = max(_MIN_PIECE_ELEMENTS[self.axes], x.numel() // 2) // (self.points * (x.shape[1] + filters))
-        self._piece_tiles = min(fitting // _GROUPS[self.axes][0] * _GROUPS[self.axes][0], _MAX_PIECE_TILES)
+        self._piece_tiles = min(fitting // _TILES_PER_GROUP * _TILES_PER_GROUP, _MAX_PIECE_TILES)
 
     def pieces(self) -> Iterator[range]:
         """Yield ranges of tiles whose transforms need little memory, and commit between them."""
         return with_commits((range(self._total)[part] for part in slices(self._total, self._piece_tiles)), self._device)
 
     def _launch(self, name: str, first: Sequence[object], shape: torch.Size, piece: range, *last: int) -> None:
-        tiles, threads_per_tile = _GROUPS[self.axes]
-        group, sizes = tiles * threads_per_tile, (*shape[1:], *self._counts, piece.start, len(piece))
-        threads = math.ceil(len(piece) / tiles) * group, shape[1]
-        _LIBRARIES[self.axes].launch(name, *first, *sizes, *last, threads=threads, group=(group, 1))
+        arguments = *first, *shape[1:], *self._counts, piece.start, len(piece), *last
+        if self.axes == 2:
+            _LIBRARIES[2].launch(name, *arguments, threads=len(piece) * shape[1])
+        else:
+            group = _TILES_PER_GROUP * _THREADS_PER_TILE
+            threads = math.ceil(len(piece) / _TILES_PER_GROUP) * group, shape[1]
+            _LIBRARIES[3].launch(name, *arguments, threads=threads, group=(group, 1))
 
     def to_points(self, batch: Tensor, piece: range, padding: Sequence[int] | None) -> Tensor:
         """Transform the input's tiles, or with no ``padding`` the output's, to the shape (points, channels, tiles)."""
@@ -92,7 +95,7 @@ class _Tiles:
 
 def _by_sample(batch: Tensor) -> Tensor:
     """Return a batch whose samples are contiguous, so that no piece copies it again."""
-    return batch if batch[0].is_contiguous() else batch.contiguous()
+    return batch if batch.is_contiguous() or batch[0].is_contiguous() else batch.contiguous()
 
 
 def convolve(

@@ -2,7 +2,8 @@
 
 A small network spends most of its time on the host, in checks and allocations that come out the same in each call.
 A recording keeps the tensors that our kernels write, and only queues the same launches again. An operator of torch's
-makes a new result in each replay, and the launches that read it are given that one, so nothing is copied.
+makes a new result in each replay, and the launches that read it are given that one, so nothing is copied. Beyond a
+limit on the memory that is kept, our kernels' tensors are made anew in the same way, which takes a little more time.
 """
 
 import functools
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .cuda import CudaProgram
@@ -48,15 +50,28 @@ class LaunchMode(TorchDispatchMode):
         raise NotImplementedError
 
 
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+class _Base(NamedTuple):
+    """A tensor whose memory is new in each replay. The weak reference keeps its address from being used again."""
+
+    slot: int
+    layout: tuple[Any, ...]
+    dtype: torch.dtype
+    memory: StorageWeakRef
+
+
 class _Fresh:
-    """Stands for a tensor whose memory is new in each replay: an input, a result of torch's, or a view of either."""
+    """Stands for a ``_Base``, or for a view of one."""
 
-    def __init__(self, slot: int, tensor: Tensor, base: Tensor) -> None:
-        self._slot, self._offset = slot, tensor.storage_offset() - base.storage_offset()
-        self._layout = None if tensor is base else (tensor.shape, tensor.stride())
+    def __init__(self, tensor: Tensor, base: _Base) -> None:
+        self.slot, self._offset = base.slot, tensor.storage_offset() - base.layout[2]
+        self._layout = None if _layout(tensor) == base.layout else (tensor.shape, tensor.stride())
 
-    def among(self, bases: list[Tensor]) -> Tensor:
-        base = bases[self._slot]
+    def among(self, bases: Sequence[Tensor]) -> Tensor:
+        base = bases[self.slot]
         return base if self._layout is None else base.as_strided(*self._layout, base.storage_offset() + self._offset)
 
 
@@ -84,24 +99,28 @@ class Recording(LaunchMode):
 
     Args:
         max_bytes: The recording gives up when the tensors that the function has made have more bytes than this.
+        kept_bytes: It keeps at most this much memory between replays.
 
     Attributes:
         is_complete: Whether it can be replayed. It cannot if it grew too large, or an operator gave a number.
     """
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, kept_bytes: int) -> None:
         super().__init__()
-        self.is_complete, self._bytes_left = True, max_bytes
+        self.is_complete, self._bytes_left, self._room = True, max_bytes, kept_bytes
         # Each step takes the list of a replay's fresh tensors, and adds those that it makes.
         self._steps: list[Callable[[list[Tensor]], object]] = []
         self._results: list[Any] = []
-        # While recording: the slot and the tensor of each fresh memory, and how many slots there are.
-        self._bases: dict[int, tuple[int, Tensor]] = {}
-        self._slots = 0
+        # The slots that are free after each step.
+        self._freed: list[list[int]] = []
+        # While recording: each fresh memory's tensor, and for each slot the last step that needs it.
+        self._bases: dict[int, _Base] = {}
+        self._last_steps: list[int] = []
 
     def _add_base(self, tensor: Tensor) -> None:
-        self._bases.setdefault(_memory(tensor), (self._slots, tensor))
-        self._slots += 1
+        base = _Base(len(self._last_steps), _layout(tensor), tensor.dtype, StorageWeakRef(tensor.untyped_storage()))
+        self._bases.setdefault(_memory(tensor), base)
+        self._last_steps.append(len(self._steps))
 
     def _marked(self, value: Any) -> Any:
         """Return an argument with a ``_Fresh`` in place of each fresh tensor."""
@@ -109,8 +128,9 @@ class Recording(LaunchMode):
             return list(map(self._marked, value))
         if not (isinstance(value, Tensor) and (found := self._bases.get(_memory(value)))):
             return value
-        self.is_complete &= value.dtype == found[1].dtype
-        return _Fresh(found[0], value, found[1])
+        self.is_complete &= value.dtype == found.dtype
+        self._last_steps[found.slot] = len(self._steps)
+        return _Fresh(value, found)
 
     def launch(self, launch: Launch) -> None:
         queue = functools.partial(launch.program.launch, launch.signature.name)
@@ -138,24 +158,24 @@ class Recording(LaunchMode):
         given = set(map(_memory, _tensors_in([*args, *kwargs.values()])))
         results = _tensors_in(result)
         made = [place for place, tensor in enumerate(results) if _memory(tensor) not in given]
-        self._bytes_left -= sum(results[place].nbytes for place in made)
+        self._bytes_left -= (size := sum(results[place].nbytes for place in made))
         is_mutable = operator._schema.is_mutable
         self.is_complete &= self._bytes_left >= 0 and bool(results or is_mutable)
-        if operator.overloadpacket in _ALLOCATIONS or not (made or is_mutable):
+        if operator.overloadpacket in _ALLOCATIONS and size <= self._room:
+            self._room -= size
             return
-        positional, names, values = (
-            list(map(self._marked, args)),
-            list(kwargs),
-            list(map(self._marked, kwargs.values())),
-        )
+        if not (made or is_mutable):
+            return
+        positional, values = list(map(self._marked, args)), list(map(self._marked, kwargs.values()))
+        names = list(kwargs)
 
         def step(bases: list[Tensor]) -> None:
             new = operator(*_resolved(positional, bases), **dict(zip(names, _resolved(values, bases), strict=True)))
             bases += map(_tensors_in(new).__getitem__, made)
 
-        self._steps.append(step)
         for place in made:
             self._add_base(results[place])
+        self._steps.append(step)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the tensors that a function gives for contiguous inputs, and record its launches."""
@@ -167,13 +187,17 @@ class Recording(LaunchMode):
                 self._add_base(tensor)
             with self:
                 results = function(*copies)
-            self._results = list(map(self._marked, results)) if self.is_complete else []
-            bases, self._bases = dict(self._bases.values()) | dict(enumerate(inputs)), {}
-            return self._own_results(bases) if self.is_complete else list(results)
-
-    def _own_results(self, bases: Any) -> list[Tensor]:
-        """Return results that the next replay does not overwrite."""
-        return [each.among(bases) if type(each) is _Fresh else each.clone() for each in self._results]
+            self._results, self._bases = list(map(self._marked, results)), {}
+            if not self.is_complete:
+                self._steps, self._results = [], []
+                return list(results)
+            self._freed = [[] for _ in range(len(self._steps) + 1)]
+            for slot, step in enumerate(self._last_steps):
+                self._freed[step].append(slot)
+            return [
+                each.clone() if type(each) is not _Fresh else each.among(inputs) if each.slot < len(inputs) else result
+                for each, result in zip(self._results, results, strict=True)
+            ]
 
     def replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Queue the launches again, for contiguous inputs like the recorded ones, and return the new results.
@@ -183,7 +207,10 @@ class Recording(LaunchMode):
         """
         if not self.is_complete:
             raise RuntimeError("This recording is not complete, so it cannot be replayed.")
-        bases = list(inputs)
-        for step in self._steps:
+        bases: list[Any] = list(inputs)
+        for step, freed in zip(self._steps, self._freed, strict=False):
             step(bases)
-        return self._own_results(bases)
+            for slot in freed:
+                bases[slot] = None
+        # The next replay would overwrite a result that lies in the memory that is kept.
+        return [each.among(bases) if type(each) is _Fresh else each.clone() for each in self._results]

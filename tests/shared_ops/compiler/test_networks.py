@@ -11,6 +11,7 @@ from torch.nn import functional
 import mps_sim
 from helpers import relative_error
 from mps_ops.compiler import NotTraceable, fuse_network
+from mps_ops.compiler.networks import network as network_module
 
 # The largest error over 400 seeds is 3e-6 on the simulator.
 TOLERANCE = 3e-5
@@ -105,6 +106,7 @@ def worst_error(seed, device):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_networks(mps, fix, monkeypatch, seed):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(network_module, "_KEPT_BYTES", (0, 3000, 2**27, 2**27, 2**27)[seed % 5])
     fix()
     fix(conv2d=("kernel", "winograd", "torch")[seed // 2 % 3], conv3d=("direct", "winograd", "torch")[seed // 2 % 3])
     fix(separable_conv2d=("kernel", "torch")[seed // 6 % 2], upsampled_conv3d=("mixed", "torch")[seed // 6 % 2])

@@ -1,5 +1,7 @@
 """Recorded and repeated launches give what the usual ones would."""
 
+import functools
+
 import pytest
 import torch
 
@@ -30,8 +32,8 @@ def work(x):
     return joined.add_(1).exp()[1:]
 
 
-def record(function, *inputs, max_bytes=2**20):
-    recording = Recording(max_bytes)
+def record(function, *inputs, max_bytes=2**20, kept_bytes=2**20):
+    recording = Recording(max_bytes, kept_bytes)
     return recording, recording.record(lambda *tensors: [function(*tensors)], inputs)[0]
 
 
@@ -39,11 +41,22 @@ def record(function, *inputs, max_bytes=2**20):
     "function",
     [work, lambda x: scaled(x.sin()[1:], 2), lambda x: scaled(x.max(0)[0], 2).add_(x[1]), lambda x: x[1]],
 )
-def test_a_replay_takes_new_inputs_and_keeps_earlier_results(mps, function):
+@pytest.mark.parametrize("kept_bytes", [0, 50, 2**20])
+def test_a_replay_takes_new_inputs_and_keeps_earlier_results(mps, function, kept_bytes):
     inputs = torch.rand(3, 3, 4, device=mps)
-    recording, first = record(function, inputs[0])
+    recording, first = record(function, inputs[0], kept_bytes=kept_bytes)
     results = [first, *(recording.replay([x])[0] for x in inputs[1:])]
     assert all(map(torch.equal, results, map(function, inputs)))
+
+
+def test_memory_beyond_what_is_kept_is_freed_as_it_goes(simulate, mps):
+    x = torch.rand(2**14, device=mps)
+    scaled(x, 1)
+    torch.mps.empty_cache()
+    before = torch.mps.driver_allocated_memory()
+    recording, _ = record(lambda x: functools.reduce(scaled, [1] * 40, x), x, max_bytes=2**30, kept_bytes=2 * x.nbytes)
+    assert torch.equal(recording.replay([x])[0], x)
+    assert torch.mps.driver_allocated_memory() - before < 8 * x.nbytes
 
 
 def test_a_replay_copies_no_result_of_torchs(simulate, mps):

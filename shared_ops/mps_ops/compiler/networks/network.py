@@ -14,8 +14,9 @@ from .tracing import Trace, trace
 
 logger = logging.getLogger("mps_ops.compiler")
 
-# A recording keeps the layers' results. A call with more bytes of those waits for the GPU, and would gain nothing.
-_MAX_RECORDED_BYTES = 2**27
+# A call whose layers make more bytes than the first number waits for the GPU, and would gain nothing from a recording.
+# A recording keeps at most the second number of them.
+_MAX_RECORDED_BYTES, _KEPT_BYTES = 2**30, 2**27
 # The queued work is committed whenever it has made this many elements, which keeps it short for macOS's watchdog.
 _ELEMENTS_PER_COMMIT = 2**24
 
@@ -80,7 +81,7 @@ class FusedNetwork:
                 if (recording := self._recording) and stream == self._stream:
                     return recording.replay(inputs)
                 if may_record:
-                    recording = Recording(_MAX_RECORDED_BYTES)
+                    recording = Recording(_MAX_RECORDED_BYTES, _KEPT_BYTES)
                     results = recording.record(self._run, inputs)
                     self._is_too_large = not recording.is_complete
                     self._recording, self._stream = recording if recording.is_complete else None, stream
