@@ -369,7 +369,9 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False  # Otherwise cuDNN rounds float32 operands to 10 bits.
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    met = [result for name in options.rows for result in run_row(run, name, not options.no_compile)]
+    # The row with a budget goes first, because what the others leave in torch's cache would count towards it.
+    rows = sorted(options.rows, key=lambda name: not ROWS[name][0].budget_gb)
+    met = [result for name in rows for result in run_row(run, name, not options.no_compile)]
     print("", *(f"{name}: {line}" for name, line in mps_ports.status().items() if name.endswith("choice")), sep="\n")
     sys.exit(not all(met))
 
