@@ -86,7 +86,7 @@ def simulate(simulate, pytestconfig):
                 registration.register()
 
     yield install
-    install(pytestconfig.getoption("--mps-torch"))
+    install(pytestconfig.getoption("--mps-torch"), macos=pytestconfig.getoption("--mps-macos"))
 
 
 @pytest.fixture(scope="session")

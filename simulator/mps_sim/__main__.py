@@ -29,10 +29,11 @@ def _also_in_spawned_processes(call: Callable[[], None]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m mps_sim",
-        usage="%(prog)s [--torch RELEASE] [--no-silent-bugs] (SCRIPT | -m MODULE) [ARGS]",
+        usage="%(prog)s [--torch RELEASE] [--macos RELEASE] [--no-silent-bugs] (SCRIPT | -m MODULE) [ARGS]",
         description="Run Python code with a simulated mps device.",
     )
     parser.add_argument("--torch", metavar="RELEASE", help="behave as this release (default: the installed one)")
+    parser.add_argument("--macos", metavar="RELEASE", help="have the bugs of this macOS (default: of every one)")
     parser.add_argument("--no-silent-bugs", action="store_true", help="run calls that are wrong on some Macs")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module instead of a script")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
@@ -42,7 +43,7 @@ def main() -> None:
     target = options.command[0]
     if not options.module and not Path(target).exists():
         parser.error(f"there is no script {target}")
-    as_asked = functools.partial(install, options.torch, silent_bugs=not options.no_silent_bugs)
+    as_asked = functools.partial(install, options.torch, macos=options.macos, silent_bugs=not options.no_silent_bugs)
     try:
         as_asked()
     except (ValueError, RuntimeError) as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ._device import installed, native
 
-KINDS = ("launch", "kernel", "sync", "commit", "transfer", "via_cpu", "shape")
+KINDS = ("launch", "kernel", "sync", "commit", "transfer", "via_cpu", "shape", "pattern")
 
 
 @dataclass
@@ -65,6 +65,9 @@ def count() -> Iterator[dict[str, Counter[str]]]:
         - ``transfer``: copies, named ``to_device`` and ``to_host``.
         - ``via_cpu``: operators that a Mac runs on the CPU.
         - ``shape``: launches of operators, named by the operator and its input shapes.
+        - ``pattern``: operators and copies, named with each tensor's dtype and layout, as in
+          ``aten::mm.out(Float permuted, Float broadcast, *Float offset)``. A tensor that is not contiguous is
+          ``broadcast``, ``permuted`` or ``sliced``, and a star marks one that is written.
 
     Raises:
         RuntimeError: If the simulated device is not installed.

@@ -71,9 +71,6 @@ def native() -> ctypes.CDLL:
         _registrations[-1].impl("scaled_dot_product_attention", _attention, key)
     torch._C._has_mps = True
     vars(torch._C).update(_mps_get_name=lambda: "mps_sim", _mps_get_core_count=lambda: 8)
-    for cached in vars(torch.backends.mps).values():
-        if hasattr(cached, "cache_clear"):
-            cached.cache_clear()
     # The storage constructor, which torch.load uses, does not know mps in this build either.
     torch.UntypedStorage.mps = _storage_to_mps  # type: ignore[assignment, method-assign]
     # Lightning and CAREamics look at the processor as well as at torch.backends.mps.
@@ -84,6 +81,14 @@ def native() -> ctypes.CDLL:
 def set_memory(memory_bytes: int | None) -> None:
     """Set the device's recommended memory, as ``install`` describes."""
     native().mps_sim_set_memory(memory_bytes or _DEFAULT_MEMORY_BYTES, memory_bytes is not None)
+
+
+def set_macos(version: tuple[int, int]) -> None:
+    """Set the release of macOS that torch reports, and make torch forget its earlier answers about the device."""
+    native().mps_sim_set_macos(*version)
+    for cached in vars(torch.backends.mps).values():
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()
 
 
 def installed() -> bool:

@@ -24,6 +24,7 @@ class Flag(enum.IntFlag):
     IMPLICIT_RANDOM = enum.auto()  # draws random numbers but has no generator argument
     UNINITIALISED = enum.auto()  # returns fresh memory
     INSPECT = enum.auto()  # a rule in _rules.py inspects each call
+    UNTRACED = enum.auto()  # torch.jit.trace records the operators that it calls, in its place
 
 
 # These are declared as composite, but they reach the backend through code that only macOS builds have.
@@ -67,6 +68,7 @@ def _behaviour(op: str) -> Flag:
     has_generator = any(argument.name == "generator" for argument in handle._schema.arguments)
     applies = {
         Flag.COPY: base == "copy_",
+        Flag.UNTRACED: base == "convolution",
         Flag.CPU_SCALARS: torch.Tag.pointwise in tags or base in _TAKES_CPU_SCALAR or base.startswith("_fused_"),
         Flag.INDEXING: base in _INDEXING,
         Flag.SYNC: data_dependent and base not in _INDEXING,

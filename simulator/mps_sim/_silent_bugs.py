@@ -48,6 +48,20 @@ def _long_product(left: torch.Tensor, right: torch.Tensor) -> bool:
     return left.shape[-1] >= 32_767 and min(left.shape[-2], right.shape[-1]) >= 16
 
 
+def _writes_a_view(call: Any) -> bool:
+    """Before macOS 15, torch hands Apple's graphs a copy of such a tensor, and some operators never copy it back."""
+    return any(each.numel() and (each.storage_offset() or not each.is_contiguous()) for each in call.written)
+
+
+def _multiplies_a_broadcast(call: Any) -> bool:
+    """Return whether either matrix repeats a row or a column. Repeating a whole matrix along a batch does not count."""
+    names = ("mat1", "mat2") if hasattr(call, "mat1") else ("batch1", "batch2") if hasattr(call, "batch1") else None
+    matrices = [getattr(call, name) for name in names or ("input", "mat2")]
+    return all(x.numel() for x in matrices) and any(
+        x.shape[axis] > 1 and not x.stride(axis) for x in matrices for axis in (-2, -1)
+    )
+
+
 def _huge_mask(*masks: torch.Tensor | None) -> bool:
     return any(m is not None and m.is_mps and m.dtype == torch.bool and m.numel() >= 10**6 for m in masks)
 
@@ -61,6 +75,8 @@ def _contains(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]
 
 
 _LONG_PRODUCT = "a matmul with an inner dimension of 32,767 or more reads past its operands on M1 and M2"
+_PRODUCTS = "mm addmm addmm_ bmm baddbmm baddbmm_"
+_BROADCAST = "a product with an operand of stride 0, such as the gradient of a sum, is wrong on {}: make it contiguous"
 _HUGE_MASK = "indexing by a mask of millions of elements now and then gives wrong indices"
 
 SILENT_BUGS = [
@@ -75,6 +91,40 @@ SILENT_BUGS = [
     _bug("addmm addmm_", lambda call: _long_product(call.mat1, call.mat2), 193487, _LONG_PRODUCT, last=13),
     _bug("bmm", lambda call: _long_product(call.input, call.mat2), 195163, _LONG_PRODUCT),
     _bug("baddbmm baddbmm_", lambda call: _long_product(call.batch1, call.batch2), 195163, _LONG_PRODUCT),
+    _bug(
+        _PRODUCTS,
+        _writes_a_view,
+        193385,
+        "a product never reaches a result that has an offset or strides before macOS 15: copy it there",
+        last=13,
+        before_macos=(15, 0),
+    ),
+    _bug(
+        _PRODUCTS,
+        _multiplies_a_broadcast,
+        180236,
+        _BROADCAST.format("macOS 15 to 26.3"),
+        last=11,
+        since_macos=(15, 0),
+        before_macos=(26, 4),
+    ),
+    # torch's fix leaves out macOS 26.4 and later, and the fault was seen again on a beta of 27.
+    _bug(_PRODUCTS, _multiplies_a_broadcast, 180201, _BROADCAST.format("macOS 27"), since_macos=(27, 0)),
+    _bug(
+        "scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_",
+        _writes_a_view,
+        163327,
+        "a scatter leaves a tensor that has an offset or strides unchanged: scatter into a copy",
+        last=12,
+    ),
+    _bug(
+        "index_add index_add_",
+        _writes_a_view,
+        176159,
+        "index_add_ leaves a tensor that has an offset or strides unchanged before macOS 15: add into a copy",
+        last=13,
+        before_macos=(15, 0),
+    ),
     _bug(
         "index index_put_ _index_put_impl_",
         lambda call: _huge_mask(*call.indices),
@@ -123,10 +173,11 @@ SILENT_BUGS = [
     ),
     _bug(
         "normal_ uniform_ bernoulli_ random_",
-        lambda call: _strided(call.input),
+        _writes_a_view,
         165267,
-        "in-place sampling leaves a non-contiguous tensor unchanged before macOS 15",
+        "in-place sampling leaves a tensor that has an offset or strides unchanged before macOS 15",
         last=9,
+        before_macos=(15, 0),
     ),
     _bug(
         "where",
@@ -135,6 +186,7 @@ SILENT_BUGS = [
         "where is wrong on transposed or sliced input on macOS 13",
         first=8,
         last=8,
+        before_macos=(14, 0),
     ),
     _bug(
         "softplus softplus_backward",
@@ -142,6 +194,7 @@ SILENT_BUGS = [
         131736,
         "softplus is wrong on transposed or sliced input before macOS 15",
         last=14,
+        before_macos=(15, 0),
     ),
     _bug(
         "native_batch_norm_backward batch_norm_backward",
@@ -157,6 +210,15 @@ SILENT_BUGS = [
         "linear with a bias corrupts 3-D input past 65,536 batches: flatten it to 2-D",
         first=12,
         last=13,
+    ),
+    _bug(
+        "linear",
+        lambda call: _strided(call.input, call.weight),
+        161640,
+        "linear ignores strides from macOS 15 on: make the input and the weight contiguous",
+        first=8,
+        last=8,
+        since_macos=(15, 0),
     ),
     _bug(
         "scatter_reduce scatter_reduce_",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -21,6 +22,18 @@ def minor_of(version: str) -> int:
         if f"{parsed.major}.{parsed.minor}" in RELEASES:
             return parsed.minor
     raise ValueError(f"mps_sim has no table for torch {version}. Choose from {', '.join(RELEASES)}.")
+
+
+def macos_of(version: str, minor: int) -> tuple[int, int]:
+    """Return the numbers of a macOS that torch 2.``minor`` runs on, such as (26, 3) for "26.3.1", or (14, 0) for "14"."""
+    if not isinstance(version, str):
+        raise TypeError(f'Give the release of macOS as a string such as "14" or "26.3", not {version!r}.')
+    if not (match := re.fullmatch(r"(1[345]|2[6-9])(?:\.(\d\d?)(?:\.\d+)?)?", version)):
+        raise ValueError(f'mps_sim knows no macOS {version}. Name 13, 14, 15, or 26 or later, as in "14" or "26.3".')
+    oldest = 15 if minor >= 16 else 14 if minor >= 9 else 13
+    if int(match[1]) < oldest:
+        raise ValueError(f"torch 2.{minor} needs macOS {oldest} or later, not {version}.")
+    return int(match[1]), int(match[2] or 0)
 
 
 @functools.cache

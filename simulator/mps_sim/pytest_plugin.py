@@ -12,6 +12,7 @@ from ._device import installed
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mps_sim")
     group.addoption("--mps-torch", metavar="RELEASE", help="simulate this release (default: the installed one)")
+    group.addoption("--mps-macos", metavar="RELEASE", help="simulate this macOS (default: the bugs of every one)")
     group.addoption("--mps-on-cuda", action="store_true", help="give the mps fixture an NVIDIA GPU instead")
 
 
@@ -19,14 +20,15 @@ def pytest_configure(config: pytest.Config) -> None:
     # The device must exist before collection, which may import Lightning or run a backward pass.
     if not (torch.backends.mps.is_built() or config.getoption("--mps-on-cuda")):
         try:
-            install(config.getoption("--mps-torch"))
+            install(config.getoption("--mps-torch"), macos=config.getoption("--mps-macos"))
         except ValueError as error:
             raise pytest.UsageError(str(error)) from error
 
 
 def pytest_report_header(config: pytest.Config) -> str:
     if installed():
-        return f"mps: simulated, as torch {config.getoption('--mps-torch') or torch.__version__} on macOS"
+        release, macos = config.getoption("--mps-torch") or torch.__version__, config.getoption("--mps-macos")
+        return f"mps: simulated, as torch {release} on {f'macOS {macos}' if macos else 'every macOS'}"
     return "mps: replaced by cuda" if config.getoption("--mps-on-cuda") else "mps: this Mac's GPU"
 
 
@@ -46,4 +48,4 @@ def simulate(pytestconfig: pytest.Config) -> Iterator[Callable[..., None]]:
     if not installed():
         pytest.skip("needs the simulated device")
     yield install
-    install(pytestconfig.getoption("--mps-torch"))
+    install(pytestconfig.getoption("--mps-torch"), macos=pytestconfig.getoption("--mps-macos"))

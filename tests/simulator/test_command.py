@@ -25,3 +25,14 @@ def test_a_missing_compiler_is_named(tmp_path):
     result = python("-m", "mps_sim", "-m", "this", env=os.environ | {"CXX": "no-such-compiler"})
     assert result.returncode == 2
     assert "needs a C++20 compiler" in result.stderr
+
+
+def test_the_command_and_the_plugin_take_a_macos(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import torch\ndef test_it():\n    assert not torch.backends.mps.is_macos_or_newer(15, 0)\ntest_it()"
+    )
+    assert python("-m", "mps_sim", "--torch", "2.11", "--macos", "14", tmp_path / "test_it.py").returncode == 0
+    options = "-p", "mps_sim.pytest_plugin", "--mps-torch", "2.11", "--mps-macos", "14"
+    result = python("-m", "pytest", *options, cwd=tmp_path, env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert result.returncode == 0, result.stdout
+    assert "as torch 2.11 on macOS 14" in result.stdout

@@ -157,3 +157,27 @@ def test_work_piles_up_until_a_commit_or_a_wait():
     ]
     assert inner == buffers[1:2]
     assert counts["commit"] == {"event": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d, torch.nn.Conv3d])
+def test_a_traced_convolution_reads_its_input_and_its_weight(layer):
+    convolution, (first, second) = layer(2, 3, 2).to("mps"), torch.randn(2, 2, 2, 4, 4, device="mps")
+    traced = torch.jit.trace(convolution, first)
+    convolution.weight.data.mul_(2)
+    assert torch.equal(traced(second), convolution(second))
+
+
+def test_patterns_name_dtypes_offsets_and_strides():
+    x, index = torch.ones(4, 4, device="mps"), torch.zeros(4, dtype=torch.int64, device="mps")
+    with mps_sim.count() as counts:
+        x[1:].mul_(2)
+        torch.add(x.T, x[0].expand(4, 4))
+        x[:, :2].index_select(0, index)
+        x * torch.ones(2)[1]
+    assert set(counts["pattern"]) == {
+        "aten::mul_.Tensor(*Float offset, number)",
+        "aten::add.Tensor(Float permuted, Float broadcast)",
+        "aten::index_select(Float sliced, Long)",
+        "aten::mul.Tensor(Float, cpu Float offset)",
+    }

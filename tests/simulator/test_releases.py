@@ -137,6 +137,10 @@ def conv_weight_gradient(batch):
     F.conv1d(ones(batch, 1, 1), ones(1, 1, 1, grad=True)).sum().backward()
 
 
+def product_into(out):
+    torch.mm(ones(2, 2), ones(2, 2), out=out)
+
+
 # The issue's number, a call that meets the bug, its nearest harmless twin, and the releases affected.
 BUGS = [
     (132605, lambda: ones(3).expand(2, 3).lgamma(), lambda: ones(2, 3).lgamma(), 7, 11),
@@ -154,6 +158,22 @@ BUGS = [
         lambda: ones(1).baddbmm(ones(1, 16, 9), ones(1, 9, 16)),
         *(7, 16),
     ),
+    (193385, lambda: product_into(ones(2, 2, 2)[1]), lambda: product_into(ones(2, 2, 2)[0]), 7, 13),
+    (180236, lambda: ones(1).expand(2, 2) @ ones(2, 2), lambda: ones(2, 2).expand(3, 2, 2).bmm(ones(3, 2, 2)), 7, 11),
+    (180201, lambda: ones(2, 2) @ ones(2).expand(2, 2), lambda: ones(2, 2) @ ones(2, 2).T, 12, 16),
+    (
+        163327,
+        lambda: ones(2, 2)[1].scatter_add_(0, longs(1), ones(1)),
+        lambda: ones(2, 2)[1].scatter_add(0, longs(1), ones(1)),
+        *(7, 12),
+    ),
+    (
+        176159,
+        lambda: ones(2, 2).T.index_add_(0, longs(1), ones(1, 2)),
+        lambda: ones(2, 2).index_add_(0, longs(2), ones(2, 2).T),
+        *(7, 13),
+    ),
+    (161640, lambda: F.linear(ones(2, 2), ones(4, 2)[::2]), lambda: F.linear(ones(2, 2), ones(4, 2)[2:]), 8, 8),
     (178079, lambda: ones(10**6)[ones(10**6) > 0], lambda: ones(9)[ones(9) > 0], 7, 11),
     (178079, lambda: ones(1).masked_select(ones(10**6) > 0), lambda: ones(1).masked_select(ones(9) > 0), 7, 11),
     (
@@ -172,7 +192,7 @@ BUGS = [
     (197715, lambda: ones(2).to("cpu", torch.float64), lambda: ones(2).cpu().double(), 14, 16),
     (189563, lambda: ones(2).to("cpu", torch.int32), lambda: torch.ones(2).to("mps", torch.int32), 7, 13),
     (139550, lambda: torch.ones(2).to("mps", non_blocking=True), lambda: ones(2).to("cpu", non_blocking=True), 7, 16),
-    (165267, lambda: ones(2, 3).T.normal_(), lambda: ones(2, 3).normal_(), 7, 9),
+    (165267, lambda: ones(2, 3)[1].normal_(), lambda: ones(2, 3).normal_(), 7, 9),
     (150967, lambda: ones(2, 2).T.where(ones(2) > 0, 0), lambda: ones(2).expand(2, 2).where(ones(2) > 0, 0), 8, 8),
     (131736, lambda: F.softplus(ones(2, 3).T), lambda: F.softplus(ones(2, 3)), 7, 14),
     (
@@ -208,6 +228,44 @@ def test_silent_bugs(simulate, issue, call, twin, first, last):
     assert failing_releases(simulate, both, mps_sim.SilentBugError, link) == list(range(first, last + 1))
     simulate(f"2.{first}", silent_bugs=False)
     call()
+
+
+@pytest.mark.parametrize(
+    ("macos", "issues"),
+    [
+        ("13", {193385, 176159, 165267, 131736, 150967}),
+        ("14.7.1", {193385, 176159, 165267, 131736}),
+        ("15", {180236, 161640}),
+        ("26.3", {180236, 161640}),
+        ("26.4", {161640}),
+        ("27", {180236, 161640}),
+    ],
+)
+def test_each_macos_has_its_own_bugs(simulate, macos, issues):
+    simulate("2.8", macos=macos)
+    for issue, call, *_ in BUGS:
+        if issue in issues | {163327}:
+            with pytest.raises(mps_sim.SilentBugError):
+                call()
+        elif issue in (193385, 176159, 165267, 131736, 150967, 180236, 161640):
+            call()
+    assert torch.backends.mps.is_macos_or_newer(26, 4) == (macos in ("26.4", "27"))
+    assert torch.backends.mps.is_macos_or_newer(15, 0) == (macos >= "15")
+
+
+@pytest.mark.parametrize(
+    ("release", "macos", "error", "text"),
+    [
+        ("2.11", "16", ValueError, "no macOS 16"),
+        ("2.11", "Sonoma", ValueError, "no macOS Sonoma"),
+        ("2.11", 14, TypeError, "as a string"),
+        ("2.9", "13.6", ValueError, "needs macOS 14"),
+        ("2.16", "14", ValueError, "needs macOS 15"),
+    ],
+)
+def test_an_impossible_macos_is_named(release, macos, error, text):
+    with pytest.raises(error, match=text):
+        mps_sim.install(release, macos=macos)
 
 
 def test_a_reduction_past_four_billion_elements(simulate):

@@ -35,6 +35,7 @@ at::Tensor& set_empty(at::Tensor& self) {
 // linear decomposes before it reaches the device, so its rules are applied here.
 at::Tensor inspected_linear(const at::Tensor& input, const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
   inspect("aten::linear", {input, weight, bias});
+  if (open_recordings) count("pattern", "aten::linear(" + pattern(input, false) + ", " + pattern(weight, false) + ')');
   return at::native::linear(input, weight, bias);
 }
 
@@ -83,6 +84,8 @@ void mps_sim_set_memory(int64_t bytes, bool forget_live_buffers) {
   high_watermark = kDefaultHighWatermark;
   if (forget_live_buffers) restart_accounting();
 }
+
+void mps_sim_set_macos(unsigned major, unsigned minor) { macos_version = {major, minor}; }
 
 // `change` is 1 when a recording opens and -1 when it closes. The last to close clears the records.
 void mps_sim_open_recordings(int change) {

@@ -30,7 +30,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex) const override { count("sync", "synchronize"); }
 };
 
-// Describes a Mac with macOS 15.0.
+inline std::pair<unsigned, unsigned> macos_version;
+
 struct Hooks final : at::MPSHooksInterface {
   void init() const override {}
   bool hasMPS() const override { return true; }
@@ -40,7 +41,7 @@ struct Hooks final : at::MPSHooksInterface {
   c10::DeviceIndex deviceCount() const override { return 1; }
   c10::DeviceIndex getCurrentDevice() const override { return 0; }
   bool isOnMacOSorNewer(unsigned major, unsigned minor) const override {
-    return major < 15 || (major == 15 && minor == 0);
+    return macos_version >= std::pair(major, minor);
   }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return default_generator(); }
   at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::make_generator<Generator>(); }

@@ -7,6 +7,7 @@
 #include "aliases.h"
 #include "counters.h"
 #include "generator.h"
+#include "patterns.h"
 
 namespace mps_sim {
 
@@ -26,6 +27,7 @@ enum Flag : int {
   kImplicitRandom = 1 << 8,
   kUninitialised = 1 << 9,
   kInspect = 1 << 10,
+  kUntraced = 1 << 11,
 };
 
 inline std::atomic<bool> fallback_enabled{false};
@@ -65,6 +67,10 @@ inline void inspect(const std::string& name, c10::ArrayRef<IValue> arguments) {
 // Runs the operator whose arguments are on top of the stack, and leaves its results there.
 inline void run(const c10::OperatorHandle& op, Stack* stack, int flags, const std::string& name) {
   if (flags & kMetadata) return op.redispatchBoxed(kCpuKernel, stack);
+  if ((flags & kUntraced) && c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) {
+    // The trace would hold the CPU aliases as constants. The composite kernel passes the mps tensors on instead.
+    return op.redispatchBoxed(kCpuKernel, stack);
+  }
   if (flags & kRefuse) {
     TORCH_CHECK_NOT_IMPLEMENTED(
         fallback_enabled, "The operator '", name, "' is not currently implemented for the MPS device. ",
@@ -79,7 +85,7 @@ inline void run(const c10::OperatorHandle& op, Stack* stack, int flags, const st
   const bool download = (flags & kCopy) && !(*stack)[base].toTensor().is_mps();
 
   Aliases aliases;
-  std::string shapes;
+  std::string shapes, patterns;
   int64_t largest = 0;  // The elements of the largest input or output.
   bool waits = download || (flags & (kSync | kViaCpu));
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -100,7 +106,10 @@ inline void run(const c10::OperatorHandle& op, Stack* stack, int flags, const st
                     tensor.device(), "! (argument '", argument.name(), "' of ", name, ")");
         if (indices && !tensor.is_mps()) count("transfer", "to_device");
         if (indices && tensor.is_mps() && tensor.scalar_type() == at::kBool) waits = true;
-        if (open_recordings) shapes += c10::str(tensor.sizes());
+        if (open_recordings) {
+          shapes += c10::str(tensor.sizes());
+          patterns += (patterns.empty() ? "" : ", ") + pattern(tensor, written);
+        }
         largest = std::max(largest, tensor.numel());
         return aliases.to_host(tensor, written);
       });
@@ -125,6 +134,7 @@ inline void run(const c10::OperatorHandle& op, Stack* stack, int flags, const st
     });
   }
 
+  if (open_recordings && !(flags & kNoLaunch)) count("pattern", name + '(' + patterns + ')');
   if (flags & kViaCpu) {
     count("via_cpu", name);
   } else if (upload || download) {
