@@ -43,6 +43,8 @@ def test_each_probe_meets_its_own_bug_in_the_releases_that_have_it(simulate, mps
         except mps_sim.SilentBugError as error:
             met[name] = issue_of(error)
     active = {issue_of(rule.message) for rule in SILENT_BUGS if rule.first <= minor <= rule.last}
+    if minor > 11:  # the fault of macOS 27 remains
+        assert met.pop("broadcast matmul") == 180201
     if minor < 13:  # every copy with a cast is caught then
         assert met.pop("copy to float64") == 189563
     assert met == {name: bug.issue for name, bug in PROBED.items() if bug.issue in active}

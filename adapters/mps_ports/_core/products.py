@@ -1,4 +1,4 @@
-"""Keep matrix products clear of the M1 and M2 bug, for classes that work with no patch and so no safe operators."""
+"""Keep matrix products clear of torch's bugs, for classes that work with no patch and so no safe operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,26 +7,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mps_ops.special import UNSAFE_LENGTH, matmul
+from mps_ops.special import matmul
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute torch's ``linear``, through ``mps_ops.matmul`` where its size could meet the bug."""
-    if (
-        not isinstance(input, Tensor)  # torch.fx passes proxies while it traces.
-        or weight.dim() != 2
-        or not input.is_mps
-        or max(input.numel() // max(1, input.shape[-1]), *weight.shape) < UNSAFE_LENGTH
-    ):
+    """Compute torch's ``linear``, on ``mps`` through ``mps_ops.matmul``."""
+    # torch.fx passes proxies while it traces.
+    if not isinstance(input, Tensor) or weight.dim() != 2 or not input.is_mps:
         return torch.nn.functional.linear(input, weight, bias)
     product = matmul(input, weight.T)
-    return product if bias is None else product + bias
+    return product if bias is None else product + bias.to(product.dtype)
 
 
 class SplitProducts(TorchFunctionMode):
     """While this mode is entered, ``linear`` and products with a matrix go through ``mps_ops.matmul``.
 
-    It slows every torch call, so enter it only around code that can meet the bug.
+    It slows every torch call, so enter it only around code that can meet the bugs.
     """
 
     def __torch_function__(

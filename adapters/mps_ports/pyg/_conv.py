@@ -167,7 +167,7 @@ def convolve(stock: Method, conv: PointNetConv, x: Features, pos: Positions, edg
     else:
         report_fast_path("pyg", "PointNetConv", "fused layers over padded edges")
         return out
-    # SplitProducts keeps long matrix products clear of a bug of the M1 and M2.
+    # SplitProducts keeps matrix products clear of torch's bugs, with no patch in force.
     with SplitProducts():
         return stock(conv, x, pos, edge_index)
 

@@ -208,7 +208,7 @@ class MappingModel(CountModel):
             counts,
             priors=torch.cat([self.local_priors, self.detection_concentration.flatten()]),
             expected_cells=self.expected_cells,
-            loadings=(values[LOADINGS], grads[LOADINGS]),
+            loadings=values[LOADINGS],
             composition=(values[COMPOSITION], grads[COMPOSITION]),
         )
 
@@ -217,7 +217,7 @@ class MappingModel(CountModel):
         likelihood = Tiling.for_types(self.types).scratch_floats(slots, self.genes)
         # Each gene of each batch has a term of the ELBO, and a tally of two numbers for each of its distinct counts.
         by_gene = self.batch_count * self.genes * (2 + 2 * min(_USUAL_DISTINCT_COUNTS, rows // self.batch_count))
-        return 4 * (likelihood + by_gene + self.spots * (self.types + 2))
+        return 4 * (likelihood + by_gene + self.spots * (self.types + self.groups + 2))
 
 
 def mapping_factors(values: Values, signatures: Tensor, batch_one_hot: Tensor) -> tuple[Tensor, Tensor]:

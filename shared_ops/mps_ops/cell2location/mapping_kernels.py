@@ -24,8 +24,8 @@ class MappingKernels:
         counts: The counts, whose storage decides how the likelihood is computed.
         priors: The numbers that mapping_priors.metal describes.
         expected_cells: The prior mean of each spot's number of cells, of shape (spots, 1).
-        loadings: Views of the drawn loadings and of their gradient, of shape (spots, groups).
-        composition: The same of the groups' composition, of shape (groups, types).
+        loadings: A view of the drawn loadings, of shape (spots, groups).
+        composition: Views of the groups' drawn composition and of its gradient, of shape (groups, types).
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class MappingKernels:
         counts: Counts,
         priors: Tensor,
         expected_cells: Tensor,
-        loadings: tuple[Tensor, Tensor],
+        loadings: Tensor,
         composition: tuple[Tensor, Tensor],
     ) -> None:
         self._tensors, self._priors, self._loadings, self._composition = tensors, priors, loadings, composition
@@ -53,7 +53,7 @@ class MappingKernels:
 
     def __call__(self, minibatch: Minibatch, step: int) -> Tensor:
         tensors, launch, threads = self._tensors, self._launch, self._spots * _LANES_PER_SPOT
-        (loadings, grad_loadings), (composition, grad_composition) = self._loadings, self._composition
+        loadings, (composition, grad_composition) = self._loadings, self._composition
         grad_logs, weights = tensors.gradient.of_logs, tensors.gradient.weights
         first_position, slot_count = minibatch.first_position, len(minibatch.slots)
 
@@ -67,12 +67,13 @@ class MappingKernels:
             threads=threads,
         )
         grad_means = self._means
-        torch.mm(grad_means, composition.T, out=grad_loadings)
+        # macOS 14 cannot write a product into a view of the gradient, so the kernel carries it there.
+        grad_loadings = grad_means @ composition.T
         grad_composition.addcmul_(matmul(loadings.T, grad_means), composition)
         launch(
             "mapping_loadings",
             *(tensors.layout, self._priors, self._expected_cells, minibatch.positions, *tensors.draw),
-            *(grad_logs, weights, self._terms, first_position, slot_count, minibatch.weight),
+            *(grad_loadings, grad_logs, weights, self._terms, first_position, slot_count, minibatch.weight),
             threads=threads,
         )
         launch(

@@ -78,13 +78,13 @@ kernel void mapping_abundances(
 }
 
 // Sets the gradients of the loadings, and of the two sites on which their prior depends: a spot's number of cells
-// and its number of groups. On entry, the loadings' place in `grad_logs` holds the gradient in the loadings
+// and its number of groups. `grad_loadings`, of shape (spots, groups), is the gradient in the loadings
 // themselves that came through the abundances' means. `expected_cells` is the prior mean of each spot's cells.
 kernel void mapping_loadings(device const uint* layout, device const float* priors,
                              device const float* expected_cells, device const int* positions,
                              device const float* logs, device const float* values, device const float* neg_log_q,
-                             device float* grad_logs, device float* weights, device float* terms,
-                             constant long& first_position, constant long& slot_count,
+                             device const float* grad_loadings, device float* grad_logs, device float* weights,
+                             device float* terms, constant long& first_position, constant long& slot_count,
                              constant float& likelihood_scale, uint id [[thread_position_in_grid]]) {
   const Layout at = read_layout(layout);
   const uint spot = id / kSpotLanes, lane = id % kSpotLanes;
@@ -100,7 +100,7 @@ kernel void mapping_loadings(device const uint* layout, device const float* prio
     if (is_used) {
       const GammaTerm term = gamma_term(concentration, logs[z] - log_mean);
       elbo += term.density + neg_log_q[z];
-      grad = grad_logs[z] * values[z] + weight * term.grad_log_value;
+      grad = grad_loadings[spot * at.groups + group] * values[z] + weight * term.grad_log_value;
       grad_cells -= term.grad_log_value;
       grad_groups += term.grad_log_concentration;
     }

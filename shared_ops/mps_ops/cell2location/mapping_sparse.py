@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import commit
-from ..special import matmul
+from ..special import matmul, matmul_into
 from ..svi.minibatches import Minibatch
 from ..svi.sparse_counts import SparseCounts
 from .mapping_tiles import ROWS_PER_GROUP, THREADS, MappingTensors, Scratch, Tiling, sparse_library
@@ -73,7 +73,7 @@ class SparseLikelihood:
             threads=genes,
         )
         self._launch("mapping_list_genes", self._exact_weights, self._listed, self._listed_count, genes, threads=256)
-        torch.mm(factors, matmul(self._products.T, self._gene_factors), out=grads)
+        matmul_into(grads, factors, matmul(self._products.T, self._gene_factors))
 
     def _add_by_spot(self, batch: int, chunk_slots: Tensor, factors: Tensor, grads: Tensor, weight: float) -> None:
         """Add the listed genes' exact zeros to both sides, and the counts above zero to the spots' ``grads``."""

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+from ..special import is_broadcast, without_broadcast
+
 aten = torch.ops.aten
 Rule = Callable[..., Any]
 
@@ -196,19 +198,18 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 # Of a product, only the product itself stays torch's.
 
 
-def _product(operator: Rule, left: Tensor, right: Tensor) -> Any:
+def _product(operator: Rule, *args: Tensor, **factors: float) -> Any:
     """Copy an operand that is broadcast, which some releases of macOS multiply wrongly."""
-
-    def is_broadcast(x: Tensor) -> bool:
-        return x.numel() > 0 and any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
-
+    *added, left, right = args
     if not (is_broadcast(left) or is_broadcast(right)):
         return NotImplemented
-    return operator(*(x.contiguous() if is_broadcast(x) else x for x in (left, right)))
+    return operator(*added, without_broadcast(left), without_broadcast(right), **factors)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    return left @ right + bias if beta == alpha == 1 else NotImplemented
+    return (
+        left @ right + bias if beta == alpha == 1 else _product(torch.addmm, bias, left, right, beta=beta, alpha=alpha)
+    )
 
 
 def linear_backward(x: Tensor, grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Any:
@@ -272,6 +273,7 @@ _OURS: dict[Any, Rule] = {
     aten.mm.default: functools.partial(_product, torch.mm),
     aten.bmm.default: functools.partial(_product, torch.bmm),
     aten.addmm.default: _addmm,
+    aten.baddbmm.default: functools.partial(_product, torch.baddbmm),
     aten.linear_backward.default: linear_backward,
 }
 

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..runtime import Launch, LaunchMode
+from ..special import is_view
 from .decompositions import rule_for
 from .graph import METAL_TYPES, Buffer, Call, Graph, NotTraceable, Step, View
 from .host import Host, tensors_in
@@ -29,6 +30,7 @@ _LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_f
 # These fill their first argument with random numbers, without reading it.
 _SAMPLERS = {"normal", "uniform", "bernoulli", "random", "exponential"}
 # These run the same code whether they are given their result or allocate it, and take the least time to call.
+# macOS 14 does not write a result that is a view.
 _WITH_OUT = {aten.mm.default: torch.mm, aten.bmm.default: torch.bmm}
 
 
@@ -53,7 +55,7 @@ _schema = functools.cache(_Operator)
 
 def _bind_operator(operator: Any, arguments: Any, results: list[Tensor | None]) -> Callable[[], object]:
     args, kwargs = arguments
-    if operator in _WITH_OUT:
+    if operator in _WITH_OUT and not is_view(cast(Tensor, results[0])):
         return functools.partial(_WITH_OUT[operator], *args, out=results[0])
     call = functools.partial(operator, *args, **kwargs)
     wanted = [(position, result) for position, result in enumerate(results) if result is not None]

@@ -16,7 +16,7 @@ from .._batch_norm import BatchNormState
 from .._checks import save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
-from ..special import matmul
+from ..special import matmul, without_broadcast
 from .groups import ROW_MULTIPLE, Groups, add_gradient_of_repeats, group_edges, group_norm_coefficients
 from .padded_edges import differentiable_layer, edge_layer, norm_relu, norm_relu_backward
 from .rows import as_vectors
@@ -110,6 +110,7 @@ class _GroupLayer(torch.autograd.Function):
         if weight is None:
             through_norm = _maxima_backward(grad, x, coefficients, found, groups, use_batch_stats)
         else:
+            grad = without_broadcast(grad)
             # Under a caller's autocast, the products would reach the kernels in half precision.
             with torch.autocast(grad.device.type, enabled=False):
                 if ctx.needs_input_grad[-2]:

@@ -15,7 +15,7 @@ from .._batch_norm import CUMULATIVE_AVERAGE, BatchNormState
 from .._checks import require_shapes, save_for_kernels, saved_for_kernels
 from .._registration import differentiable_gradients, needs_plain_backward
 from ..runtime import KernelGate, Library
-from ..special import matmul
+from ..special import matmul, without_broadcast
 from .rows import as_vectors, count_strips, launch_strips
 
 _LIBRARY = Library.from_files("points/rows.metal", "points/edge_norms.metal", "points/padded_edges.metal")
@@ -309,6 +309,8 @@ class _EdgeLayer(torch.autograd.Function):
         grad_x = grad_norm_bias = grad_norm_weight = grad_weight = grad_bias = None
         # Under a caller's autocast, the products would reach the kernels in half precision.
         with torch.autocast(grad.device.type, enabled=False):
+            if weight is not None:
+                grad = without_broadcast(grad)
             if needs_weight:
                 activated = x if norm is None else norm_relu(x, coefficients, edges, relu)
                 grad_weight = _linear_weight_gradient(grad, activated)

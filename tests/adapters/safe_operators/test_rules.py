@@ -73,8 +73,50 @@ def sampled_in_place(x):
     fills = [("normal_", 9, 1), ("uniform_", 1, 2), ("bernoulli_", 1.0), ("random_", 1, 5), ("exponential_", 1e-3)]
     memory = torch.zeros(len(fills), 6, 4, device=x.device)
     for matrix, (name, *settings) in zip(memory, fills, strict=True):
-        getattr(matrix[:, ::2], name)(*settings)
+        getattr(matrix[:2, ::2], name)(*settings)
+        getattr(matrix[3:], name)(*settings)
     return memory > 0
+
+
+def into_views(x, write):
+    """Write into a view with an offset and into a transposed one, and return all of their memory."""
+    memory = x(3, 4, 4)
+    write(memory[1])
+    write(memory[2].T)
+    return memory
+
+
+def products_into_views(x):
+    writes = [
+        lambda out: torch.mm(x(4, 3), x(3, 4), out=out),
+        lambda out: out.addmm_(x(4, 3), x(3, 4), beta=2),
+        lambda out: torch.addmm(x(4), x(4, 3), x(3, 4), out=out),
+        lambda out: torch.bmm(x(1, 4, 3), x(1, 3, 4), out=out[None]),
+        lambda out: out[None].baddbmm_(x(1, 4, 3), x(1, 3, 4), alpha=3),
+    ]
+    return [into_views(x, write) for write in writes]
+
+
+def scatters_into_views(x):
+    index = x.index(1, 4, size=4)
+    writes = [
+        lambda out: out.scatter_add_(0, index, x(1, 4)),
+        lambda out: out.scatter_(0, index, x(1, 4)),
+        lambda out: out.scatter_(0, index, 7),
+        lambda out: out.scatter_reduce_(0, index, x(1, 4), "amax", include_self=False),
+        lambda out: torch.scatter(x(4, 4), 0, index, 7, out=out),
+    ]
+    return [into_views(x, write) for write in writes]
+
+
+def broadcast_products(x):
+    leaves = [x(2, 5, 3).requires_grad_(), x(4, 3).requires_grad_(), x(2, 3, 4).requires_grad_()]
+    return [
+        torch.autograd.grad(F.linear(*leaves[:2], x(4)).sum() + (leaves[0] @ leaves[2]).sum(), leaves),
+        F.linear(x(3).expand(5, 3), x(4, 3), x(4)),
+        x(5, 4).addmm_(x(5, 3), x(3, 1).expand(3, 4), alpha=2),
+        torch.baddbmm(x(4), x(2, 1, 3).expand(2, 5, 3), x(2, 3, 4)),
+    ]
 
 
 def roi(name):
@@ -137,6 +179,16 @@ CASES = {
     ],
     ("bmm", "195163"): lambda x: x(2, 16, LONG) @ x(2, LONG, 16),
     ("baddbmm", "195163"): lambda x: x(1, 16, 16).baddbmm_(x(1, 16, LONG), x(1, LONG, 16), beta=3),
+    ("mm", "193385"): products_into_views,
+    ("mm", "180236"): broadcast_products,
+    ("mm", "180201"): broadcast_products,
+    ("scatter", "163327"): scatters_into_views,
+    ("index_add", "176159"): lambda x: into_views(
+        x, lambda out: out.index_add_(0, x.index(6, size=4), x(6, 4), alpha=2)
+    ),
+    ("linear", "161640"): lambda x: with_gradients(
+        lambda rows, weight: F.linear(rows.T, weight[::2]), x(3, 2), x(8, 3)
+    ),
     ("index", "178079"): masks,
     ("masked_select", "178079"): lambda x: x(1001).masked_select(x(1000, 1001) > 2),
     ("convolution", "192212"): lambda x: with_gradients(

@@ -36,6 +36,31 @@ def _long_product(device: torch.device, *batch: int) -> Tensor:
     return left.view(*batch, 16, length) @ right.view(*batch, length, 16)
 
 
+def _written_at_an_offset(device: torch.device, write: Callable[[Tensor], object]) -> Tensor:
+    memory = torch.zeros(2, 16, 16, device=device)
+    write(memory[1])
+    return memory
+
+
+def _product_into_a_view(device: torch.device) -> Tensor:
+    left, right = _random(device, 16, 8), _random(device, 8, 16)
+    return _written_at_an_offset(device, lambda view: torch.mm(left, right, out=view))
+
+
+def _scatter_into_a_view(device: torch.device) -> Tensor:
+    index = _integers(device, 0, 1, 16).view(1, 16)
+    return _written_at_an_offset(device, lambda view: view.scatter_add_(0, index, _random(device, 1, 16)))
+
+
+def _index_add_into_a_view(device: torch.device) -> Tensor:
+    index = _integers(device, 0, 1, 16)
+    return _written_at_an_offset(device, lambda view: view.T.index_add_(0, index, _random(device, 16, 16)))
+
+
+def _broadcast_product(device: torch.device) -> Tensor:
+    return torch.ones(1, device=device).expand(64, 1) @ _random(device, 1, 16)
+
+
 def _mask(device: torch.device) -> Tensor:
     values = _random(device, 2_000_000)
     return torch.cat([values[values > limit] for limit in (1, 1.5, 2, 2.5)])
@@ -75,6 +100,11 @@ BUGS = {
     "strided lgamma": Bug(132605, "lgamma ignores strides", lambda d: (_random(d, 5, 7).abs() + 3).T.lgamma()),
     "long matmul": Bug(193487, "a product over 32,767 or more terms reads past its operands", _long_product),
     "long batched matmul": Bug(195163, "a long bmm reads past its operands", lambda d: _long_product(d, 2)),
+    "matmul into a view": Bug(193385, "a product does not write an out with an offset", _product_into_a_view),
+    "broadcast matmul": Bug(180236, "a product with an operand of stride 0 leaves out rows", _broadcast_product),
+    "broadcast matmul on macOS 27": Bug(180201, "torch's own fix is off there", '"broadcast matmul" shows it'),
+    "scatter into a view": Bug(163327, "a scatter does not write a tensor with an offset", _scatter_into_a_view),
+    "index_add into a view": Bug(176159, "index_add_ does not write a transposed tensor", _index_add_into_a_view),
     "large mask": Bug(178079, "indexing by a large mask is now and then wrong", _mask),
     "strided conv weight": Bug(
         192212,
@@ -105,6 +135,9 @@ BUGS = {
     "permuted BatchNorm": Bug(175189, "BatchNorm's gradients are wrong on permuted input", _batch_norm_gradients),
     "linear of a huge batch": Bug(
         189495, "3-D input is corrupted past 65,536 batches", lambda d: _linear(d, 65_600, 2, 4)
+    ),
+    "strided linear": Bug(
+        161640, "linear ignores strides", lambda d: functional.linear(_random(d, 2, 8), _random(d, 12, 8)[::2])
     ),
     "linear of 3-D input": Bug(192934, "it is wrong with a bias, as in some VMs", lambda d: _linear(d, 2, 64, 128)),
     "int64 amax": Bug(187976, "amax of int64 gives 0 for some lengths", lambda d: _integers(d, -1, -1, 100).amax()),

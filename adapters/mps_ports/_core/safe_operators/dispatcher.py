@@ -41,6 +41,7 @@ class Cure(NamedTuple):
             quick. Without it, the cure serves every call, if torch has no kernel for the operator.
         first: The minor number of the first release of torch that needs the cure.
         last: The minor number of the last.
+        writes: Whether only the forms that write into a tensor need the cure. ``applies`` then takes just that tensor.
     """
 
     operators: str
@@ -49,6 +50,7 @@ class Cure(NamedTuple):
     applies: Kernel | None = None
     first: int = 0
     last: int = 99
+    writes: bool = False
 
 
 def _has_kernel(op: OpOverload, *keys: str) -> bool:
@@ -90,6 +92,11 @@ def _cured(cure: Cure, op: OpOverload, form: OpOverload) -> Kernel:
         return tuple(out.resize_(value.shape).copy_(value) for out, value in zip(outs, result, strict=True))
 
     return never_traced(serve)
+
+
+def _of_target(applies: Kernel) -> Kernel:
+    """Put a question about a tensor to the one that a call writes: its ``out``, or else its first argument."""
+    return lambda first, /, *_, out=None, **__: applies(first if out is None else out)
 
 
 def _with_tensors(op: OpOverload, args: Sequence[Any]) -> list[Any] | None:
@@ -202,8 +209,8 @@ class Registration:
                 serve = _cured(cure, op, form)
                 if cure.applies is not None:
                     # Any other form is made of one of these.
-                    if form == op or _has_kernel(form, "MPS"):
-                        cases[form].append((cure.applies, serve))
+                    if not cure.writes if form == op else _has_kernel(form, "MPS"):
+                        cases[form].append((_of_target(cure.applies) if cure.writes else cure.applies, serve))
                 elif _has_kernel(op, "CompositeImplicitAutograd") or not _has_kernel(op, "MPS"):
                     substitutes[form] = serve
         with ExitStack() as undo, warnings.catch_warnings():

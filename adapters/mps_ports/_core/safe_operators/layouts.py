@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from mps_ops import special
+
 from .dispatcher import Kernel
 
 
@@ -27,6 +29,15 @@ def is_strided(x: Tensor, *_: object, **__: object) -> bool:
 
 def has_strided_input(grad: Tensor, x: Tensor, *_: object) -> bool:
     return not x.is_contiguous()
+
+
+def is_view(x: Tensor, *_: object, **__: object) -> bool:
+    return special.is_view(x)
+
+
+def into_new_memory(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Let the operator allocate its result. The dispatcher then copies that into the tensor that was to be written."""
+    return op(*args, **kwargs)
 
 
 def fill_a_copy(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

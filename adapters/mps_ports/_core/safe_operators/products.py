@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from mps_ops.special import UNSAFE_LENGTH, with_short_sums
+from mps_ops.special import UNSAFE_LENGTH, is_broadcast, with_short_sums, without_broadcast
 
 # torch reads past the operands only if both other sides of the product are at least this long.
 _UNSAFE_SIDE = 16
@@ -23,6 +23,23 @@ def is_long(left: Tensor, right: Tensor, **_: object) -> bool:
 
 def adds_long(_: Tensor, left: Tensor, right: Tensor, **__: object) -> bool:
     return is_long(left, right)
+
+
+def has_broadcast(left: Tensor, right: Tensor, *_: object, **__: object) -> bool:
+    return is_broadcast(left) or is_broadcast(right)
+
+
+def has_broadcast_after_first(_: Tensor, left: Tensor, right: Tensor, **__: object) -> bool:
+    return is_broadcast(left) or is_broadcast(right)
+
+
+def has_broadcast_backward(x: Tensor, grad: Tensor, weight: Tensor, *_: object, **__: object) -> bool:
+    return is_broadcast(grad) or has_broadcast(x, weight)
+
+
+def on_copies(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Copy each operand that is broadcast."""
+    return op(*(without_broadcast(each) if isinstance(each, Tensor) else each for each in args), **kwargs)
 
 
 def is_integer(x: Tensor, *_: object, **__: object) -> bool:

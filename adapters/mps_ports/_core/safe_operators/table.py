@@ -12,6 +12,8 @@ from .layouts import by
 _MISSING = "is missing"
 _STRIDED = "is wrong on transposed or sliced input"
 _LONG = "is wrong over 32,767 or more terms on M1 and M2"
+_BROADCAST = "is wrong for an operand of stride 0 on some releases of macOS"
+_VIEW = "can leave a tensor that has an offset or strides unwritten"
 _MASK = "is now and then wrong for a mask of a million elements"
 _HUGE = "is wrong past 2^32 elements"
 _INTEGERS = "refuses integers"
@@ -22,6 +24,7 @@ _UNEVEN = "refuses sizes that do not divide"
 _CONVOLUTION = "convolution _convolution"
 _GAMMA_FUNCTIONS = "lgamma digamma polygamma"
 _SAMPLING_IN_PLACE = "normal_ uniform_ exponential_ bernoulli_.float bernoulli_.Tensor random_ random_.from random_.to"
+_SCATTERS = "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add scatter_reduce.two"
 _UPSAMPLING = "upsample_trilinear3d upsample_nearest3d _upsample_nearest_exact3d"
 _UPSAMPLING_BACKWARD = " ".join(f"{name}_backward" for name in _UPSAMPLING.split())
 _BATCH_NORM_BACKWARD = "native_batch_norm_backward batch_norm_backward"
@@ -74,13 +77,20 @@ TORCH_CURES = [
     Cure("softplus softplus_backward", _STRIDED, layouts.on_contiguous, layouts.any_is_strided, last=14),  # 131736
     Cure("where.self", _STRIDED, layouts.on_contiguous, layouts.any_is_strided, first=8, last=8),  # 150967
     Cure(_BATCH_NORM_BACKWARD, _STRIDED, layouts.on_contiguous, layouts.has_strided_input, last=13),  # 175189
-    Cure(_SAMPLING_IN_PLACE, _STRIDED, layouts.fill_a_copy, layouts.is_strided, last=9),  # 165267
+    Cure(_SAMPLING_IN_PLACE, _VIEW, layouts.fill_a_copy, layouts.is_view, last=9),  # 165267
     Cure(_CONVOLUTION, _STRIDED, layouts.on_contiguous, convolutions.is_strided),  # 169342, 192212
     Cure("convolution_backward", _STRIDED, layouts.on_contiguous, convolutions.is_strided_backward),
     Cure("convolution_backward", "is wrong for a batch of 65,536", convolutions.backward_by_halves,
          convolutions.is_huge_batch),  # 96225
     Cure("copy_", "can lose data in an upload that does not block, or in a download that casts",
          layouts.blocking_copy, layouts.is_unsafe_copy),  # 139550, 189563, 197715
+    Cure("mm addmm bmm baddbmm", _VIEW, layouts.into_new_memory, layouts.is_view, last=13, writes=True),  # 193385
+    Cure(_SCATTERS, _VIEW, layouts.into_new_memory, layouts.is_view, last=12, writes=True),  # 163327
+    Cure("index_add", _VIEW, layouts.into_new_memory, layouts.is_view, last=13, writes=True),  # 176159
+    Cure("mm bmm linear", _BROADCAST, products.on_copies, products.has_broadcast),  # 180236, 180201
+    Cure("addmm baddbmm", _BROADCAST, products.on_copies, products.has_broadcast_after_first),
+    Cure("linear_backward", _BROADCAST, products.on_copies, products.has_broadcast_backward),  # 189565
+    Cure("linear", _STRIDED, layouts.on_contiguous, layouts.any_is_strided, first=8, last=8),  # 161640
     Cure("mm", _LONG, products.product, products.is_long, last=13),  # 193487
     Cure("addmm", _LONG, products.add_product, products.adds_long, last=13),
     Cure("linear", _LONG, products.linear, products.is_long_linear, last=13),

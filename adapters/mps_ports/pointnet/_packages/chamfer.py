@@ -69,5 +69,6 @@ def backward(xyz1: Tensor, xyz2: Tensor, *tensors: Tensor) -> list[Tensor] | int
     for own, other, index, grad_dist, grad_own, grad_other in sides:
         pull = 2 * grad_dist.unsqueeze(2) * (own - take_points(other, index))
         grad_own.add_(pull)
-        grad_other.scatter_add_(1, index.long().unsqueeze(2).expand_as(pull), -pull)
+        # The caller's tensor may be a view, which a scatter on mps can leave unchanged.
+        grad_other.sub_(pull.new_zeros(other.shape).scatter_add_(1, index.long().unsqueeze(2).expand_as(pull), pull))
     return _SUCCESS if is_filling else [grad1, grad2]
