@@ -1,6 +1,6 @@
 """Calls that a Mac refuses although the operator exists.
 
-Each rule holds for the releases whose macOS binaries contain the error's text.
+Each rule holds for the releases whose macOS binaries contain the error's text, or whose own tests expect the error.
 """
 
 from typing import Any
@@ -36,6 +36,13 @@ REFUSALS = [
         lambda call: call.reduce in ("amin", "amax") and call.input.dtype == torch.int64,
         "not supported for torch.int64",
         last=12,
+    ),
+    Rule(
+        "scatter_reduce scatter_reduce_",
+        lambda call: call.reduce in ("amin", "amax") and call.input.dtype == torch.int32,
+        "not supported for torch.int32 before macOS 15",
+        last=12,
+        before_macos=(15, 0),
     ),
     Rule(
         "index_reduce index_reduce_",

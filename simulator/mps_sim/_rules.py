@@ -67,6 +67,8 @@ def _register_inspector() -> torch.library.Library:
     """Define the operator through which the native device calls ``_inspect``. The cache keeps it registered."""
     own = torch.library.Library("mps_sim", "DEF")
     own.define("inspect(str op, Any[] arguments) -> ()")
+    # The device reports under this name that `op` got a CPU scalar with an offset. To inspect all arithmetic is slow.
+    own.define("offset_scalar(str op) -> ()")
     own.impl("inspect", _inspect, "CPU")
     return own
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ._device import host_view
+from ._operators import base_name
 from ._rules import Rule
 
 
@@ -64,6 +65,25 @@ def _multiplies_a_broadcast(call: Any) -> bool:
 
 def _huge_mask(*masks: torch.Tensor | None) -> bool:
     return any(m is not None and m.is_mps and m.dtype == torch.bool and m.numel() >= 10**6 for m in masks)
+
+
+def _pads_large_planes(call: Any) -> bool:
+    pad = call.pad if hasattr(call, "pad") else call.padding
+    if call.input.dim() < 5 or len(pad) > 6:
+        return False
+    width, height = (call.input.shape[-1 - axis] + sum(pad[2 * axis : 2 * axis + 2]) for axis in (0, 1))
+    return (width * height if any(pad[4:]) else width) >= 2**16
+
+
+def _divides_large_integers(call: Any) -> bool:
+    if not torch.is_tensor(call.input):
+        return False
+    is_integer = not torch.result_type(call.input, call.other).is_floating_point and not call.input.is_complex()
+    return is_integer and call.input.is_mps and _contains(call.input, lambda values: values.long().abs() > 2**24)
+
+
+def _is_offset_bool(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and not x.dim() and x.storage_offset() > 0 and x.dtype == torch.bool
 
 
 def _is_copy_to_cpu(call: Any) -> bool:
@@ -256,6 +276,41 @@ SILENT_BUGS = [
         ),
         195595,
         "unique gives a wrong inverse for int64 values above 2^24",
+    ),
+    _bug(
+        "constant_pad_nd reflection_pad3d replication_pad3d reflection_pad3d_backward replication_pad3d_backward",
+        _pads_large_planes,
+        194922,
+        "padding corrupts a tensor of five axes whose planes have 65,536 elements: merge its first two axes",
+    ),
+    _bug(
+        "fill_",
+        lambda call: call.input.element_size() == 1 and call.input.storage_offset() % 4 and call.input.is_contiguous(),
+        183631,
+        "fill_ misplaces bytes whose offset is not a multiple of 4",
+        first=12,
+        last=12,
+    ),
+    _bug(
+        "bitwise_and bitwise_and_ bitwise_or bitwise_or_ bitwise_xor bitwise_xor_",
+        lambda call: _is_offset_bool(call.input) or _is_offset_bool(call.other),
+        182822,
+        "bitwise operators ignore the offset of a bool without axes: clone it",
+        last=12,
+    ),
+    _bug(
+        "offset_scalar",
+        lambda call: base_name(call.op).rstrip("_") in ("add", "sub", "mul", "div"),
+        193057,
+        "arithmetic ignores the offset of a CPU tensor without axes: clone it, or pass a number",
+        last=13,
+    ),
+    _bug(
+        "floor_divide floor_divide_ remainder remainder_",
+        _divides_large_integers,
+        94757,
+        "integers are divided in float32, which is wrong above 2^24",
+        last=7,
     ),
     _bug(
         "sum mean amax amin bmm",

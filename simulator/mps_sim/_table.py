@@ -25,7 +25,7 @@ def minor_of(version: str) -> int:
 
 
 def macos_of(version: str, minor: int) -> tuple[int, int]:
-    """Return the numbers of a macOS that torch 2.``minor`` runs on, such as (26, 3) for "26.3.1", or (14, 0) for "14"."""
+    """Return the numbers of a macOS that torch 2.``minor`` runs on, such as (26, 3) for "26.3.1"."""
     if not isinstance(version, str):
         raise TypeError(f'Give the release of macOS as a string such as "14" or "26.3", not {version!r}.')
     if not (match := re.fullmatch(r"(1[345]|2[6-9])(?:\.(\d\d?)(?:\.\d+)?)?", version)):

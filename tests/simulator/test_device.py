@@ -174,10 +174,10 @@ def test_patterns_name_dtypes_offsets_and_strides():
         x[1:].mul_(2)
         torch.add(x.T, x[0].expand(4, 4))
         x[:, :2].index_select(0, index)
-        x * torch.ones(2)[1]
+        x * torch.ones(())
     assert set(counts["pattern"]) == {
         "aten::mul_.Tensor(*Float offset, number)",
         "aten::add.Tensor(Float permuted, Float broadcast)",
         "aten::index_select(Float sliced, Long)",
-        "aten::mul.Tensor(Float, cpu Float offset)",
+        "aten::mul.Tensor(Float, cpu Float)",
     }

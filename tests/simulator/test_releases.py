@@ -111,6 +111,7 @@ REFUSED = [
     ("ConvTranspose 3D is", lambda: F.conv_transpose3d(ones(1, 1, 2, 2, 2), ones(1, 1, 1, 1, 1)), 7, 7),
     ("BF16 or FP16", lambda: F.conv_transpose3d(ones(1, 1, 2, 2, 2).half(), ones(1, 1, 1, 1, 1).half()), 8, 16),
     ("torch.int64", lambda: scatter(longs(2), "amax"), 7, 12),
+    ("torch.int32", lambda: scatter(longs(2).int(), "amin"), 7, 12),
     ("index_reduce for", lambda: longs(2).index_reduce(0, longs(2), longs(2), "amax"), 12, 16),
     ("divisible", lambda: F.adaptive_avg_pool2d(ones(1, 1, 5, 5), 2), 7, 15),
     ("Border", lambda: F.grid_sample(ones(1, 1, 2, 2), ones(1, 1, 1, 2), "bilinear", "border", False), 7, 10),
@@ -211,6 +212,17 @@ BUGS = [
     (187976, lambda: longs(9).amax(), lambda: longs(9).int().amax(), 13, 13),
     (175187, lambda: ones(9)[::2].argsort(), lambda: ones(9).argsort(), 7, 13),
     (155560, lambda: longs(257).sort(), lambda: longs(256).sort(), 7, 13),
+    (
+        194922,
+        lambda: F.pad(ones(1, 1, 1, 256, 256), [0] * 5 + [1]),
+        lambda: F.pad(ones(1, 1, 256, 256), [1] * 6),
+        7,
+        16,
+    ),
+    (183631, lambda: ones(8).bool()[1:].fill_(True), lambda: ones(8).bool()[4:].fill_(True), 12, 12),
+    (182822, lambda: ones(2).bool() & ones(2).bool()[1], lambda: ones(2).bool() & ones(2).bool()[1:], 7, 12),
+    (193057, lambda: ones(2) * torch.ones(2)[1], lambda: ones(2) * torch.ones(2)[0], 7, 13),
+    (94757, lambda: (longs(2) << 25) // 3, lambda: (longs(2) << 24) % 3, 7, 7),
     (195595, lambda: (longs(2) << 25).unique(return_inverse=True), lambda: (longs(2) << 25).unique(), 7, 16),
 ]
 

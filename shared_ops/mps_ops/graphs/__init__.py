@@ -5,7 +5,15 @@ Only the reductions have kernels. All serve the adapters, and are not part of th
 
 from .clusters import graclus, grid_cluster
 from .random_walk import random_walk
-from .reductions import REDUCTIONS, index_of_pointers, pointers_of_index, reduce_rows, reduce_segments, winning_rows
+from .reductions import (
+    REDUCTIONS,
+    index_of_pointers,
+    pointers_of_index,
+    reduce_rows,
+    reduce_segments,
+    scatter_integer_extremes,
+    winning_rows,
+)
 from .sorting import from_halves, halves, stable_sort, unique
 from .sparse import Entries, coalesce, sparse_dense_product, sparse_sparse_product
 from .splines import spline_basis, spline_weighting
@@ -23,6 +31,7 @@ __all__ = [
     "random_walk",
     "reduce_rows",
     "reduce_segments",
+    "scatter_integer_extremes",
     "sparse_dense_product",
     "sparse_sparse_product",
     "spline_basis",

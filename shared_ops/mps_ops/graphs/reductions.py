@@ -15,12 +15,35 @@ from .sorting import from_halves, halves, stable_sort
 REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any")
 
 
+def scatter_integer_extremes(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """Compute ``scatter_reduce`` for maxima or minima, which ``mps`` refuses for int64, and on macOS 14 for int32.
+
+    The high halves go first, and then the winners' low halves. Half of an int32 is exact in float32.
+    """
+    if not (x.is_mps and x.dtype in (torch.int32, torch.int64)):
+        return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+    if not index.numel():
+        return x.clone()
+    is_wide, worst = x.dtype == torch.int64, -(2**31) if reduce.endswith("max") else 2**31 - 1
+    (own_high, own_low), (high, low) = (
+        halves(each) if is_wide else ((each >> 16).float(), (each & 0xFFFF).float())
+        for each in (x, source[tuple(map(slice, index.shape))] if source.dim() else source)
+    )
+    best = scatter_integer_extremes(own_high, dim, index, high, reduce, include_self=include_self)
+    own_low, low = own_low.masked_fill(own_high != best, worst), low.masked_fill(high != best.gather(dim, index), worst)
+    low = scatter_integer_extremes(own_low, dim, index, low, reduce, include_self=include_self)
+    return from_halves(best, low) if is_wide else best.int() * 2**16 + low.int()
+
+
 def _extremes_of_int32(values: Tensor, index: Tensor, size: int, smallest: bool) -> Tensor:
     if kernels.can_serve(values, size, torch.int32):
         return kernels.integer_extremes(values, index, size, smallest)
     rows, reduce = index.unsqueeze(1).expand_as(values), "amin" if smallest else "amax"
-    if values.shape[1] == 1:
-        return values.new_zeros(size, 1).scatter_reduce_(0, rows, values, reduce, include_self=False)
+    if values.is_mps or values.shape[1] == 1:
+        zeros = values.new_zeros(size, values.shape[1])
+        return scatter_integer_extremes(zeros, 0, rows, values, reduce, include_self=False)
     # Starting from one of each segment's own rows spares torch a pass over all values, which would reset the result.
     return _last_rows(values, index, size).scatter_reduce_(0, rows, values, reduce)
 
@@ -98,7 +121,7 @@ def _last_rows(values: Tensor, index: Tensor, size: int) -> Tensor:
         if kernels.can_serve(words, size, torch.int32):
             return kernels.last_rows(words, index, size).view(values.dtype)
     numbers = torch.arange(len(index), dtype=torch.int32, device=index.device)
-    last = numbers.new_full((size,), -1).scatter_reduce_(0, index, numbers, "amax")
+    last = scatter_integer_extremes(numbers.new_full((size,), -1), 0, index, numbers, "amax")
     return values.index_select(0, last.clamp(min=0)).masked_fill_((last < 0).unsqueeze(1), 0)
 
 

@@ -22,7 +22,9 @@ def coalesce(rows: Tensor, columns: Tensor, values: Tensor, width: int) -> Entri
         return rows, columns, values
     places, inverse = unique(rows.long() * width + columns)
     sums = values.new_zeros(len(places), *values.shape[1:]).index_add(0, inverse, values)
-    return (places // width).to(rows.dtype), (places % width).to(rows.dtype), sums
+    # torch 2.7 divides integers in float32 on mps, so the places cannot be taken apart again.
+    rows, columns = (rows.new_empty(len(places)).scatter_(0, inverse, each.to(rows.dtype)) for each in (rows, columns))
+    return rows, columns, sums
 
 
 def _blocks(rows: Tensor, dense: Tensor) -> Any:

@@ -89,7 +89,7 @@ def dense_fps(points: Tensor, count: int, start: Tensor | None = None, eligible:
     chosen = fps(flat, _cloud_numbers(clouds, size, device), random_start=False, num_points=taken)
     samples, batch = flat.index_select(0, chosen), _cloud_numbers(clouds, taken, device)
     is_new = nearest(samples, samples, batch, batch) == torch.arange(len(chosen), device=device)
-    chosen = chosen.view(clouds, taken) % size
+    chosen = chosen.sub(batch, alpha=size).view(clouds, taken)
     if start is not None:
         chosen = order.gather(1, chosen)
 

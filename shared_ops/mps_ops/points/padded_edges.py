@@ -102,9 +102,10 @@ def pad_plain(edge_index: Tensor, self_loops: int, num_sources: int, num_targets
     listed = row < num_given + self_loops
     replaced = (row < (num_given if self_loops else 0)) & (source == target)
     in_range = listed & (source >= 0) & (source < num_sources) & (target >= 0) & (target < num_targets)
+    spread = row & (2**24 - 1)  # torch 2.7 divides integers in float32 on mps.
     return PaddedEdges(
-        source=torch.where(in_range, source, row % num_sources).int(),
-        target=torch.where(in_range, target, row % num_targets).int(),
+        source=torch.where(in_range, source, spread % num_sources).int(),
+        target=torch.where(in_range, target, spread % num_targets).int(),
         segments=torch.where(in_range & ~replaced, target, -1).int(),
         num_listed=num_given + self_loops,
         num_replaced=replaced.sum().float(),

@@ -7,6 +7,7 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,6 +77,17 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
 torch.library.register_autograd("mps_ops::matmul", _backward, setup_context=save_tensor_inputs)
 
 
+class _Product(torch.autograd.Function):
+    """The same outside ``torch.compile``. It takes less time to call, and torch's tools still see its products."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        return with_short_sums(left, right)
+
+    backward = staticmethod(_backward)
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Compute ``left @ right`` in a way that is right on every Mac.
 
@@ -103,6 +115,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return without_broadcast(left) @ without_broadcast(right)
     if torch.is_autocast_enabled("mps"):
         left, right = (matrix.to(torch.get_autocast_dtype("mps")) for matrix in (left, right))
-    # A traced module must load without our operators.
-    multiply = _in_blocks if is_transformed() or torch.jit.is_tracing() else _operator
+    multiply: Callable[[Tensor, Tensor], Tensor] = _operator if torch.compiler.is_compiling() else _Product.apply
+    if is_transformed() or torch.jit.is_tracing():
+        multiply = _in_blocks
     return multiply(left.reshape(rows, right.shape[0]), right).view(*left.shape[:-1], right.shape[1])

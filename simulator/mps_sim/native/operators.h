@@ -104,6 +104,7 @@ inline void run(const c10::OperatorHandle& op, Stack* stack, int flags, const st
         TORCH_CHECK(tensor.is_mps() || scalar || indices || (flags & (kCopy | kViaCpu)),
                     "Expected all tensors to be on the same device, but found at least two devices, mps:0 and ",
                     tensor.device(), "! (argument '", argument.name(), "' of ", name, ")");
+        if (scalar && !tensor.is_mps() && tensor.storage_offset()) inspect("mps_sim::offset_scalar", {name});
         if (indices && !tensor.is_mps()) count("transfer", "to_device");
         if (indices && tensor.is_mps() && tensor.scalar_type() == at::kBool) waits = true;
         if (open_recordings) {

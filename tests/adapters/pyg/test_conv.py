@@ -232,6 +232,7 @@ def test_no_product_meets_the_m1_bug(simulate, aggr):
         return conv.local_nn.lins[1].weight.grad
 
     assert weight_gradient(PointNetConvMPS).isfinite().all()
+    simulate("2.7", macos="14")
     with pytest.raises(mps_sim.SilentBugError, match="M1 and M2"):
         weight_gradient(PointNetConv)
 

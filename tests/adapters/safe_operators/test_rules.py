@@ -1,5 +1,8 @@
 """Every rule of the simulator has a cure that gives the CPU's result, or a reason why it has none."""
 
+import functools
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -146,6 +149,10 @@ CASES = {
     ("scatter_reduce", "torch.int64"): lambda x: scatters(
         x.wide(3, 9), x.wide(4, 14), x.index(2, 12, size=7), "amax", "amin"
     ),
+    ("scatter_reduce", "torch.int32"): lambda x: scatters(
+        *((x(*shape, high=2).int() * 2**30 + x(*shape, high=2**17).int()) for shape in ((3, 9), (4, 14))),
+        *(x.index(2, 12, size=7), "amax", "amin"),
+    ),
     ("index_reduce", "torch.long"): lambda x: [
         x.longs(2, 5).index_reduce(1, x.index(6, size=4), x.longs(2, 6), reduce, include_self=flag)
         for reduce in ("amax", "amin", "prod", "mean")
@@ -218,10 +225,20 @@ CASES = {
         x.longs(2, 300).argsort(stable=True),
     ],
     ("_unique2", "195595"): lambda x: (x.longs(4, 9) + 2**40).unique(return_inverse=True, return_counts=True),
+    ("constant_pad_nd", "194922"): lambda x: [
+        with_gradients(functools.partial(F.pad, pad=(1, 0, 0, 1, 1, 1), mode=mode), x(2, 1, 2, 255, 255))
+        for mode in ("constant", "reflect", "replicate")
+    ],
+    ("fill_", "183631"): lambda x: [memory := x(9) > 0, memory[1:7].fill_(True)],
+    ("bitwise_and", "182822"): lambda x: [
+        combine(x(9) > 0, (x(9) > 0)[i]) for combine in (operator.and_, operator.ior, operator.xor) for i in (1, 2, 3)
+    ],
     ("sum", "194082"): huge,
 }
 NO_CURE = {
     ("gather", "sparse_grad"): "its gradient is a sparse tensor, which mps does not have before torch 2.9",
+    ("offset_scalar", "193057"): "a cure would put Python into every addition and multiplication",
+    ("floor_divide", "94757"): "only the values reveal it, so every division would wait for the host",
 }
 RULES = REFUSALS + SILENT_BUGS
 
@@ -249,7 +266,7 @@ def test_the_cure_gives_the_cpus_result(simulate, key):
     with pytest.raises(rule.error) as raised:
         case(Inputs("mps"))
     assert str(raised.value) == rule.message
-    is_large = key[1] in ("178079", "193487", "195163", "96225", "189495")
+    is_large = key[1] in ("178079", "193487", "195163", "96225", "189495", "194922")
     for minor in affected[-1:] if case is huge else {affected[0], affected[-1]} if is_large else RELEASES:
         simulate(f"2.{minor}")
         with safe_operators(), mps_sim.count() as counts:

@@ -85,3 +85,11 @@ def test_the_spline_convolution_is_a_blend_of_matrices(mps, monkeypatch, degree,
     assert max(map(relative_error, actual, expected)) < 2e-6
     inside = pseudo[1:].double().requires_grad_()
     assert torch.autograd.gradcheck(lambda u: graphs.spline_basis(u, sizes.cpu(), are_open.cpu(), degree)[0], inside)
+
+
+def test_entries_of_a_large_matrix_are_coalesced_exactly(simulate):
+    """torch 2.7 divides integers in float32."""
+    simulate("2.7")
+    rows, columns = torch.tensor([[99_999, 5, 99_999], [99_997, 3, 99_997]], device="mps")
+    entries = graphs.coalesce(rows, columns, torch.ones(3, device="mps"), 100_000)
+    assert [each.tolist() for each in entries] == [[5, 99_999], [3, 99_997], [1, 2]]

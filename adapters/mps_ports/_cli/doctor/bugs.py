@@ -61,6 +61,16 @@ def _broadcast_product(device: torch.device) -> Tensor:
     return torch.ones(1, device=device).expand(64, 1) @ _random(device, 1, 16)
 
 
+def _filled_bytes(device: torch.device) -> Tensor:
+    memory = torch.zeros(16, dtype=torch.uint8, device=device)
+    memory[1:].fill_(1)
+    return memory
+
+
+def _and_with_an_element(device: torch.device) -> Tensor:
+    return ((_random(device, 8) > 0) & torch.tensor([True, False]).to(device)[1]).int()
+
+
 def _mask(device: torch.device) -> Tensor:
     values = _random(device, 2_000_000)
     return torch.cat([values[values > limit] for limit in (1, 1.5, 2, 2.5)])
@@ -147,6 +157,17 @@ BUGS = {
         195595,
         "unique gives a wrong inverse for values above 2^24",
         lambda d: _integers(d, 2**30, 1, 64).unique(return_inverse=True)[1],
+    ),
+    "integer division": Bug(94757, "it is inexact above 2^24", lambda d: _integers(d, 2**30, 1, 64) % 7),
+    "padding of large planes": Bug(
+        194922,
+        "padding corrupts a volume whose planes have 65,536 elements",
+        lambda d: functional.pad(_random(d, 1, 1, 4, 256, 256), (0, 0, 0, 0, 2, 0)),
+    ),
+    "fill at an offset": Bug(183631, "fill_ misplaces bytes", _filled_bytes),
+    "bool at an offset": Bug(182822, "bitwise operators read another element", _and_with_an_element),
+    "CPU scalar at an offset": Bug(
+        193057, "arithmetic reads another element", lambda d: _random(d, 8) * torch.tensor([1.0, 2.0])[1]
     ),
     "non_blocking upload": Bug(139550, "the upload can outlive its source", "it would read freed memory"),
     "scatter_reduce of NaN": Bug(196203, "amax, amin and prod never return", "it would hang the GPU"),

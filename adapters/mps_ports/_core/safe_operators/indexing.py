@@ -122,22 +122,8 @@ def int64_extreme(op: OpOverload, x: Tensor, dim: Sequence[int] = (), keepdim: b
     return out if keepdim else out.squeeze(reduced_axes(x, dim))
 
 
-def scatters_int64_extremes(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **_: object) -> bool:
-    return x.dtype == torch.int64 and reduce in ("amax", "amin", "max", "min")
-
-
-def scatter_int64_extremes(
-    op: OpOverload, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool
-) -> Tensor:
-    """As in ``int64_extreme``. A place that no index names keeps both of its halves."""
-    if not index.numel():
-        return x.clone()
-    worst = _worst_int32(reduce.endswith("max"))
-    own_high, own_low = halves(x)
-    high, low = halves(source[tuple(map(slice, index.shape))] if source.dim() else source)
-    best = op(own_high, dim, index, high, reduce, **options)
-    own_low, low = own_low.masked_fill(own_high != best, worst), low.masked_fill(high != best.gather(dim, index), worst)
-    return from_halves(best, op(own_low, dim, index, low, reduce, **options))
+def scatters_integer_extremes(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **_: object) -> bool:
+    return x.dtype in (torch.int32, torch.int64) and reduce in ("amax", "amin", "max", "min")
 
 
 def may_scatter_nan(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **_: object) -> bool:

@@ -5,7 +5,7 @@ A call gets the first cure that applies to it. Numbers are those of PyTorch's is
 
 from mps_ops import graphs, special
 
-from . import convolutions, indexing, layouts, products, windows
+from . import convolutions, indexing, layouts, padding, products, windows
 from .dispatcher import Cure
 from .layouts import by
 
@@ -14,6 +14,7 @@ _STRIDED = "is wrong on transposed or sliced input"
 _LONG = "is wrong over 32,767 or more terms on M1 and M2"
 _BROADCAST = "is wrong for an operand of stride 0 on some releases of macOS"
 _VIEW = "can leave a tensor that has an offset or strides unwritten"
+_PLANES = "is wrong for volumes whose planes have 65,536 elements"
 _MASK = "is now and then wrong for a mask of a million elements"
 _HUGE = "is wrong past 2^32 elements"
 _INTEGERS = "refuses integers"
@@ -61,7 +62,8 @@ TORCH_CURES = [
          convolutions.is_transposed_3d_backward, last=7),
     Cure(f"{_CONVOLUTION} convolution_backward", f"{_TRANSPOSED} in half precision", layouts.in_float32,
          convolutions.is_half_transposed_3d, first=8),
-    Cure("scatter_reduce.two", _INT64, indexing.scatter_int64_extremes, indexing.scatters_int64_extremes, last=12),
+    Cure("scatter_reduce.two", "refuses int64, and int32 on macOS 14", by(graphs.scatter_integer_extremes),
+         indexing.scatters_integer_extremes, last=12),
     Cure("index_reduce", _INT64, indexing.index_reduce, indexing.is_int64, first=12),
     Cure("_adaptive_avg_pool2d", _UNEVEN, windows.adaptive_avg_pool, windows.is_uneven, last=15),
     Cure("_adaptive_avg_pool2d_backward", _UNEVEN, windows.adaptive_avg_pool_backward, windows.is_uneven_backward,
@@ -82,6 +84,14 @@ TORCH_CURES = [
     Cure("convolution_backward", _STRIDED, layouts.on_contiguous, convolutions.is_strided_backward),
     Cure("convolution_backward", "is wrong for a batch of 65,536", convolutions.backward_by_halves,
          convolutions.is_huge_batch),  # 96225
+    Cure("constant_pad_nd reflection_pad3d replication_pad3d", _PLANES, padding.with_four_axes,
+         padding.has_large_planes),  # 194922
+    Cure("reflection_pad3d_backward replication_pad3d_backward", _PLANES, padding.with_four_axes,
+         padding.has_large_planes_backward),
+    Cure("fill_.Scalar", "misplaces bytes at an offset", layouts.fill_a_copy, layouts.is_unaligned,
+         first=12, last=12),  # 183631
+    Cure("bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", "ignores the offset of a single bool",
+         layouts.on_cloned_scalars, layouts.has_offset_bool, last=12),  # 182822
     Cure("copy_", "can lose data in an upload that does not block, or in a download that casts",
          layouts.blocking_copy, layouts.is_unsafe_copy),  # 139550, 189563, 197715
     Cure("mm addmm bmm baddbmm", _VIEW, layouts.into_new_memory, layouts.is_view, last=13, writes=True),  # 193385
