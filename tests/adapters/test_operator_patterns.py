@@ -174,13 +174,14 @@ def listed():
         LIST.write_text(HEADER + "".join(f"{operator}: {', '.join(row)}\n" for operator, row in table.items()))
 
 
+@pytest.mark.parametrize("patched", [False, True], ids=["imported", "patched"])
 @pytest.mark.parametrize("kernels", ["1", "0"], ids=["kernels", "plain"])
 @pytest.mark.parametrize("work", WORK)
-def test_each_pattern_is_listed(simulate, mps, fix, monkeypatch, recwarn, listed, work, kernels):
+def test_each_pattern_is_listed(simulate, mps, fix, monkeypatch, recwarn, listed, work, kernels, patched):
     simulate()
     fix()
     monkeypatch.setenv("MPS_PORTS_KERNELS", kernels)
-    with mps_sim.count() as counted:
+    with mps_ports.patch() if patched else contextlib.nullcontext(), mps_sim.count() as counted:
         work(mps, monkeypatch)
     calls = (call.removeprefix("aten::").removesuffix(")").split("(") for call in counted["pattern"])
     seen = {(operator, pattern) for operator, patterns in calls for pattern in patterns.split(", ") if pattern}

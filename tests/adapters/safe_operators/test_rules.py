@@ -1,7 +1,6 @@
 """Every rule of the simulator has a cure that gives the CPU's result, or a reason why it has none."""
 
 import functools
-import operator
 
 import pytest
 import torch
@@ -230,14 +229,12 @@ CASES = {
         for mode in ("constant", "reflect", "replicate")
     ],
     ("fill_", "183631"): lambda x: [memory := x(9) > 0, memory[1:7].fill_(True)],
-    ("bitwise_and", "182822"): lambda x: [
-        combine(x(9) > 0, (x(9) > 0)[i]) for combine in (operator.and_, operator.ior, operator.xor) for i in (1, 2, 3)
-    ],
     ("sum", "194082"): huge,
 }
 NO_CURE = {
     ("gather", "sparse_grad"): "its gradient is a sparse tensor, which mps does not have before torch 2.9",
     ("offset_scalar", "193057"): "a cure would put Python into every addition and multiplication",
+    ("bitwise_and", "182822"): "a cure would put Python into every operation on masks",
     ("floor_divide", "94757"): "only the values reveal it, so every division would wait for the host",
 }
 RULES = REFUSALS + SILENT_BUGS

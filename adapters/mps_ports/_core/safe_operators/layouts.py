@@ -44,14 +44,6 @@ def is_unaligned(x: Tensor, *_: object, **__: object) -> bool:
     return x.storage_offset() % 4 > 0 and x.element_size() == 1
 
 
-def has_offset_bool(*args: object, **_: object) -> bool:
-    return any(isinstance(x, Tensor) and not x.dim() and x.storage_offset() and x.dtype == torch.bool for x in args)
-
-
-def on_cloned_scalars(op: OpOverload, *args: Any) -> Any:
-    return op(*(value.clone() if isinstance(value, Tensor) and not value.dim() else value for value in args))
-
-
 def fill_a_copy(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Let the operator fill a new tensor, and copy that."""
     return x.copy_(op(x.new_empty(x.shape), *args, **kwargs))

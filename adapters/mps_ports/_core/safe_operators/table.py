@@ -1,6 +1,9 @@
 """Each operator that some release of torch lacks on ``mps`` or gets silently wrong, and what serves in its place.
 
 A call gets the first cure that applies to it. Numbers are those of PyTorch's issues.
+
+Three faults have no cure. One for the ignored offset of a tensor without axes (193057, 182822) would put Python into
+all arithmetic. One for torch 2.7's division of integers above 2^24 (94757) would have to read the values.
 """
 
 from mps_ops import graphs, special
@@ -90,8 +93,6 @@ TORCH_CURES = [
          padding.has_large_planes_backward),
     Cure("fill_.Scalar", "misplaces bytes at an offset", layouts.fill_a_copy, layouts.is_unaligned,
          first=12, last=12),  # 183631
-    Cure("bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", "ignores the offset of a single bool",
-         layouts.on_cloned_scalars, layouts.has_offset_bool, last=12),  # 182822
     Cure("copy_", "can lose data in an upload that does not block, or in a download that casts",
          layouts.blocking_copy, layouts.is_unsafe_copy),  # 139550, 189563, 197715
     Cure("mm addmm bmm baddbmm", _VIEW, layouts.into_new_memory, layouts.is_view, last=13, writes=True),  # 193385
