@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
@@ -23,7 +24,7 @@ _MAX_TIMING_ROUNDS, _MAX_TIMING_SECONDS = 7, 0.05
 _MIN_TIMED_SECONDS, _MAX_CALLS = 0.001, 10
 # A wait for the device varies by about this much, so a smaller difference drops no implementation.
 _NOISE_SECONDS = 0.0002
-# To replace the trusted implementation, another must take less than this share of its time.
+# To replace the default implementation, another must take less than this share of its time.
 _REQUIRED_TIME_RATIO = 0.95
 # In half precision, an op's tolerance for float32 would rule out every implementation that rounds differently.
 _MIN_TOLERANCE_IN_ROUNDINGS = 4
@@ -36,6 +37,7 @@ class _Outcome(NamedTuple):
     seconds: dict[str, float]  # The best time of each implementation that was timed.
     faults: list[str]  # Why the others were not timed.
     from_disk: bool = False
+    warning: str = ""  # What the user must hear if the default implementation is wrong.
 
 
 def _trial_shape(shape: Sequence[int], growth: float, min_length: int) -> list[int]:
@@ -64,6 +66,31 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = actual.masked_fill(both_nan, 0).float(), expected.masked_fill(both_nan, 0).float()
     error = float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt().clamp(min=1e-12))
     return math.inf if math.isnan(error) else error
+
+
+def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    return max(_relative_error(got.to(want.device), want) for got, want in zip(actual, expected, strict=True))
+
+
+def _with_gradients(out: Tensor, inputs: Sequence[Tensor | None], grad_out: Tensor | None) -> list[Tensor]:
+    leaves = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    return [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if leaves else ())]
+
+
+def _on_the_cpu(
+    function: Implementation, inputs: Sequence[Tensor | None], options: Sequence[Hashable], grad_out: Tensor | None
+) -> list[Tensor]:
+    """Return the result and the gradients of a trial's call on the CPU, in at least single precision."""
+
+    def moved(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        return tensor.detach().cpu().to(dtype).requires_grad_(tensor.requires_grad)
+
+    inputs = [moved(tensor) for tensor in inputs]
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        return _with_gradients(function(*inputs, *options), inputs, moved(grad_out))
 
 
 def _seconds_per_call(run: Callable[[str], object], name: str, calls: int, device: torch.device) -> float:
@@ -99,13 +126,15 @@ def _benchmark(run: Callable[[str], object], names: Sequence[str], device: torch
 class Autotuner:
     """Picks the fastest of several implementations of an op, once for each device and kind of call.
 
-    The first implementation is trusted. Another is picked only where it gives the same values and gradients, and is
-    faster. A user can skip the trial by naming an implementation in the variable ``MPS_PORTS_<NAME>``.
+    The first implementation is the default. Another is picked where it gives the same values and gradients, and is
+    faster. If they disagree, the default's result on the CPU says which are right, since torch's own operators can be
+    wrong on a GPU. A user can skip the trial by naming an implementation in the variable ``MPS_PORTS_<NAME>``.
 
     Args:
         name: The op's name.
-        implementations: Functions of the same arguments that return one tensor, by name.
-        tolerance: The largest norm of an error, relative to the norm of the trusted result.
+        implementations: Functions of the same arguments that return one tensor, by name. The first must also run on
+            the CPU.
+        tolerance: The largest norm of an error, relative to the norm of the expected result.
         cuda_tolerance: A larger tolerance for NVIDIA GPUs, where cuDNN rounds its operands.
         save_choices: Whether to keep the choices on disk for later processes. They are dropped when the chip, the
             system, torch or ``mps_ops`` changes, but not when an implementation outside ``mps_ops`` does.
@@ -127,6 +156,7 @@ class Autotuner:
         self._save_choices = save_choices
         # The key is the device, whether gradients are needed, and the shapes and options of the call.
         self._outcomes: dict[tuple[torch.device, bool, Hashable], _Outcome] = {}
+        self._warned: set[torch.device] = set()
         self.instances[name] = self
 
     def fixed(self) -> str | None:
@@ -154,7 +184,7 @@ class Autotuner:
         """Return the name of the implementation to call as ``implementation(x, *others, *options)``.
 
         The first call of each kind runs a trial on random inputs, unless its choice is on disk. It leaves the global
-        random state alone. While the caller is traced, as by ``torch.compile``, nothing can be timed, and the trusted
+        random state alone. While the caller is traced, as by ``torch.compile``, nothing can be timed, and the default
         implementation serves.
 
         Args:
@@ -205,6 +235,9 @@ class Autotuner:
             if self._save_choices and not outcome.faults:
                 choices.save(x.device, call, choices.Choice(outcome.winner, outcome.seconds))
         self._outcomes[key] = outcome
+        if outcome.warning and x.device not in self._warned:
+            self._warned.add(x.device)
+            warnings.warn(outcome.warning, RuntimeWarning, stacklevel=2)
         return outcome.winner
 
     def _run_trial(
@@ -214,41 +247,47 @@ class Autotuner:
         generator: torch.Generator,
         without: tuple[str, ...],
     ) -> _Outcome:
-        """Compare each implementation with the trusted one, and time those that agree with it."""
-        trusted, *candidates = (name for name in self.implementations if name not in without)
-        leaves = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-        trusted_out = self.implementations[trusted](*inputs, *options)
-        grad_out = trusted_out.new_empty(trusted_out.shape).normal_(generator=generator) if leaves else None
-
-        def with_gradients(out: Tensor) -> list[Tensor]:
-            return [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if leaves else ())]
+        """Find the implementations that are right, and time them. The CPU is asked only if some disagree."""
+        default, *candidates = (name for name in self.implementations if name not in without)
+        out = self.implementations[default](*inputs, *options)
+        grad_out = out.new_empty(out.shape).normal_(generator=generator) if out.requires_grad else None
+        tolerance = self._cuda_tolerance if out.is_cuda else self._tolerance
+        tolerance = max(tolerance, _MIN_TOLERANCE_IN_ROUNDINGS * torch.finfo(out.dtype).eps)
 
         def run(name: str) -> list[Tensor]:
-            return with_gradients(self.implementations[name](*inputs, *options))
+            return _with_gradients(self.implementations[name](*inputs, *options), inputs, grad_out)
 
-        expected = with_gradients(trusted_out)
-        tolerance = self._cuda_tolerance if trusted_out.is_cuda else self._tolerance
-        tolerance = max(tolerance, _MIN_TOLERANCE_IN_ROUNDINGS * torch.finfo(trusted_out.dtype).eps)
-        correct, faults = [], []
+        expected = _with_gradients(out, inputs, grad_out)
+        errors, failures = {default: 0.0}, []
         for name in candidates:
             try:
-                worst = max(_relative_error(got, want) for got, want in zip(run(name), expected, strict=True))
+                errors[name] = _worst_error(run(name), expected)
             except (RuntimeError, TypeError) as error:
                 if isinstance(error, StrictModeError) or is_out_of_memory(error):
                     raise
-                faults.append(f"{name} failed ({type(error).__name__}: {error})")
-                continue
-            if worst <= tolerance:
-                correct.append(name)
-            else:
-                faults.append(f"{name} disagrees with {trusted} (by {worst:.2g})")
-        if not correct:
-            return _Outcome(trusted, {}, faults)
+                failures.append(f"{name} failed ({type(error).__name__}: {error})")
+        if max(errors.values()) > tolerance:
+            # The CPU gets the trial's own input, because torch's faults often show only for some shapes.
+            expected = _on_the_cpu(self.implementations[default], inputs, options, grad_out)
+            errors = {name: _worst_error(run(name), expected) for name in errors}
+        correct = [name for name, error in errors.items() if error <= tolerance]
+        faults = [f"{name} disagrees with the CPU (by {errors[name]:.2g})" for name in errors if name not in correct]
 
-        seconds = _benchmark(run, [trusted, *correct], trusted_out.device)
-        fastest = min(correct, key=seconds.__getitem__)
-        winner = fastest if seconds[fastest] < _REQUIRED_TIME_RATIO * seconds[trusted] else trusted
-        return _Outcome(winner, seconds, faults)
+        seconds = _benchmark(run, correct, out.device) if len(correct) > 1 else {}
+        if seconds:
+            winner = min(correct, key=lambda name: seconds[name] * (_REQUIRED_TIME_RATIO if name == default else 1))
+        else:
+            winner = min(errors, key=errors.__getitem__)
+        warning = ""
+        if default not in correct:
+            cure = f"So {winner} runs instead" if correct else f"The closest, {winner}, runs, and cannot be trusted"
+            warning = f"In a trial of {self.name} on {out.device}, {' and '.join(faults)}. {cure}."
+        return _Outcome(winner, seconds, faults + failures, warning=warning)
+
+    def faults(self) -> list[str]:
+        """Return why implementations were ruled out in this process's trials, with one reason for each."""
+        found = (fault for outcome in self._outcomes.copy().values() for fault in outcome.faults)
+        return list({fault.split()[0]: fault for fault in found}.values())
 
     def describe(self) -> str:
         """Return a line for ``mps_ports.status()``: the picks so far and their times. It is empty if there are none."""
@@ -273,3 +312,4 @@ class Autotuner:
     def reset(self) -> None:
         """Forget every trial of this process. The choices on disk stay."""
         self._outcomes.clear()
+        self._warned.clear()

@@ -6,8 +6,9 @@ import torch
 from torch.utils import checkpoint
 
 import mps_ports
+from helpers import relative_error, with_gradients
 from mps_ops import max_pool3d, upsample_trilinear3d
-from mps_ops.runtime import Autotuner, KernelGate, autotuner, choices
+from mps_ops.runtime import Autotuner, KernelGate, autotuner, choices, registry
 from mps_ops.volumes import batch_norm3d as _batch_norm3d
 from mps_ops.volumes import conv3d as _conv3d
 
@@ -30,7 +31,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def toy(clock, monkeypatch):
-    """Make an autotuner whose trusted implementation, "old", takes 2 ms. Give each other one as (seconds, function)."""
+    """Make an autotuner whose default implementation, "old", takes 2 ms. Give each other one as (seconds, function)."""
     monkeypatch.setattr(Autotuner, "instances", {})
     monkeypatch.setattr(KernelGate, "instances", {})
 
@@ -59,10 +60,10 @@ def x(mps):
     [
         (0.001, double, "new", "new for 1 of 1 shapes (old 2.00 ms, new 1.00 ms)"),
         (0.003, double, "old", "old for 1 of 1 shapes"),
-        (0.001, lambda x: 2.001 * x, "old", "new disagrees with old"),
-        (0.001, lambda x: x + x.detach(), "old", "new disagrees with old"),
-        (0.001, lambda x: 2 * x + torch.nan, "old", "new disagrees with old"),
-        (0.001, lambda x: 2 * x + (0 * x).sqrt(), "old", "new disagrees with old (by inf)"),
+        (0.001, lambda x: 2.001 * x, "old", "new disagrees with the CPU"),
+        (0.001, lambda x: x + x.detach(), "old", "new disagrees with the CPU"),
+        (0.001, lambda x: 2 * x + torch.nan, "old", "new disagrees with the CPU"),
+        (0.001, lambda x: 2 * x + (0 * x).sqrt(), "old", "new disagrees with the CPU (by inf)"),
         (0.001, fail, "old", "no such operator"),
     ],
     ids=["faster", "slower", "wrong value", "wrong gradient", "NaN value", "NaN gradient", "raises"],
@@ -72,6 +73,79 @@ def test_another_implementation_must_be_right_and_faster(toy, x, seconds, functi
     assert "toy choice" not in mps_ports.status()
     assert tuner.pick(x) == winner
     assert words in mps_ports.status()["toy choice"]
+
+
+def on_the_gpu(wrong):
+    return lambda x: 2 * x if x.is_cpu else wrong(x)
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda x: 2.01 * x, lambda x: x + x.detach(), lambda x: x * torch.nan], ids=["value", "gradient", "NaN"]
+)
+def test_the_cpu_overrules_a_wrong_default_with_one_warning(toy, x, cache, wrong):
+    others = {"as_wrong": (0.001, wrong), "slow": (0.009, double), "right": (0.004, double)}
+    tuner = toy(old=(0.002, on_the_gpu(wrong)), **others)
+    with pytest.warns(RuntimeWarning, match="toy on .*, old disagrees with the CPU .* So right runs instead") as caught:
+        assert tuner.pick(x) == tuner.pick(x, variant=2) == "right"
+    assert len(caught) == 1
+    assert [fault.split()[0] for fault in tuner.faults()] == ["old", "as_wrong"]
+    assert not cache.exists()
+
+
+def test_the_user_hears_if_none_is_right(toy, x):
+    tuner = toy(old=(0.002, on_the_gpu(torch.neg)), new=(0.003, lambda x: 2.01 * x))
+    with pytest.warns(RuntimeWarning, match="The closest, new, runs, and cannot be trusted"):
+        assert tuner.pick(x) == "new"
+
+
+def test_a_trial_in_which_all_agree_leaves_the_cpu_alone(toy, x):
+    devices = set()
+    toy(old=(0.002, lambda x: devices.add(x.device) or 2 * x), new=(0.001, double), broken=(0.001, fail)).pick(x)
+    assert devices == {x.device}
+
+
+def test_conv3d_is_right_where_torchs_is_wrong(mps, fix, monkeypatch):
+    stock = torch.nn.functional.conv3d
+    monkeypatch.setattr(torch.nn.functional, "conv3d", lambda x, *rest: stock(x, *rest) * (1 if x.is_cpu else 1.1))
+    tensors = torch.randn(2, 3, 4, 6, 6), torch.randn(4, 3, 3, 3, 3), torch.randn(4)
+
+    def convolve(*tensors):
+        return _conv3d.conv3d(*tensors, (1,) * 3, (1,) * 3, 1)
+
+    with pytest.warns(RuntimeWarning, match="torch disagrees with the CPU"):
+        results = with_gradients(convolve, *tensors, device=mps)
+    assert max(map(relative_error, results, with_gradients(convolve, *tensors))) < 1e-5
+
+
+def norm(channels):
+    return [(channels,), (channels,)]
+
+
+# The shapes of each op's tensors, and its options.
+REAL_TRIALS = {
+    "conv2d": ([(2, 3, 6, 6), (4, 3, 3, 3)], (1, 1)),
+    "separable_conv2d": ([(2, 3, 6, 6), (3, 1, 3, 3), (4, 3, 1, 1)], (1,)),
+    "trained_conv2d": ([(2, 3, 6, 6), (4, 3, 3, 3), (4,)], ((1, 1),)),
+    "conv_block": ([(2, 3, 6, 6), (4, 3, 1, 1), *norm(4)], (True, 0)),
+    "batch_norm_activation": ([(2, 3, 6, 6), None, *norm(3)], (True, 0)),
+    "batch_norm3d": ([(2, 3, 4, 4, 4), *norm(3)], (True,)),
+    "conv3d": ([(2, 3, 4, 4, 4), (4, 3, 3, 3, 3), (4,)], ((1,) * 3, (1,) * 3, 1)),
+    "upsampled_conv3d": ([(1, 2, 3, 3, 3), (4, 3, 3, 3, 3), (4,)], ()),
+    "max_pool3d": ([(2, 3, 4, 4, 4)], (2, 2)),
+    "upsample_trilinear3d": ([(2, 3, 4, 4, 4)], ()),
+}
+
+
+@pytest.mark.parametrize("name", registry.autotuners())
+def test_the_cpu_can_vouch_for_each_real_default(mps, fix, monkeypatch, name):
+    tuner, (shapes, options) = registry.autotuners()[name], REAL_TRIALS[name]
+    default, function = next(iter(tuner.implementations.items()))
+    monkeypatch.setattr(tuner, "implementations", {default: function, "wrong": lambda *each: 1.1 * function(*each)})
+    is_trained = name not in ("conv2d", "separable_conv2d")
+    for dtype in [torch.float32] if is_trained else [torch.float32, torch.float16]:
+        tensors = [shape and torch.ones(shape, device=mps, dtype=dtype, requires_grad=is_trained) for shape in shapes]
+        assert tuner.pick(*tensors, options=options) == default
+        assert tuner.faults() == ["wrong disagrees with the CPU (by 0.1)"]
 
 
 def test_a_trial_with_frozen_weights_does_not_vouch_for_their_gradient(toy, x, clock):
@@ -107,7 +181,7 @@ def test_any_number_of_implementations(toy, x):
     assert toy().pick(x) == "old"
     tuner = toy(wrong=(0.0001, torch.neg), fast=(0.001, double), broken=(0.0001, fail), fastest=(0.0005, double))
     assert tuner.pick(x) == "fastest"
-    assert "fastest 0.50 ms, wrong disagrees with old (by 1.5), broken failed" in tuner.describe()
+    assert "fastest 0.50 ms, wrong disagrees with the CPU (by 1.5), broken failed" in tuner.describe()
 
 
 def test_an_implementation_can_stay_out_of_a_trial(toy, x):
