@@ -192,3 +192,9 @@ def test_an_unknown_kernel(library):
 def test_bad_source_is_a_syntax_error(statement):
     with pytest.raises(SyntaxError):
         torch.mps.compile_shader(HEADER + f"kernel void k(device float* x) {{ {statement} }}")
+
+
+@pytest.mark.parametrize("character", ["×", "\0"])
+def test_source_must_be_ascii_even_in_a_comment(character):
+    with pytest.raises(SyntaxError, match=r"source\.metal:3: torch reads Metal source as an ASCII"):
+        torch.mps.compile_shader(f"{HEADER}// 3 {character} 3\nkernel void k(device float* x) {{}}")

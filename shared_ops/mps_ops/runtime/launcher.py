@@ -158,7 +158,8 @@ class Library:
     """
 
     def __init__(self, source: str) -> None:
-        self.source = source
+        # Some editors start a file with a byte order mark, which a compiler takes only at the very start.
+        self.source = source.replace("\ufeff", "")
         self._programs: dict[torch.device, MetalProgram | CudaProgram] = {}
 
     @classmethod

@@ -6,17 +6,31 @@ from typing import Any
 
 import torch
 
+from .source import as_ascii, place_of_kernel, with_source_lines
+
 
 class MetalProgram:
     """Metal source, compiled for the ``mps`` device."""
 
     def __init__(self, source: str) -> None:
-        self._library = torch.mps.compile_shader(source)
+        self._source = source
+        try:
+            self._library = torch.mps.compile_shader(as_ascii(source))
+        except (SyntaxError, RuntimeError) as error:
+            # Older releases of torch raise a RuntimeError for bad source too.
+            if not isinstance(error, SyntaxError) and "Failed to create metal library" not in str(error):
+                raise
+            raise SyntaxError(with_source_lines(str(error), source)) from None
         # Building a pipeline is slow and can fail even though the source compiled, so each is built once.
         self._pipeline = functools.cache(self._build_pipeline)
 
     def _build_pipeline(self, name: str) -> Any:
-        pipeline = getattr(self._library, name)
+        try:
+            pipeline = getattr(self._library, name)
+        except RuntimeError as error:
+            # Apple's message for this stage names no place in the source.
+            message = f"{place_of_kernel(name, self._source)}: {error}"
+            raise RuntimeError(with_source_lines(message, self._source)) from None
         if pipeline.thread_execution_width != 32:
             raise RuntimeError(f"{name} needs SIMD groups of 32, not {pipeline.thread_execution_width}.")
         return pipeline

@@ -1,7 +1,7 @@
 """Read the kernels' signatures from Metal source, and rewrite that source as plain C++."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,9 @@ from pathlib import Path
 STDLIB_FOLDER = Path(__file__).parent / "include"
 # The file name under which those runtimes compile a library's whole source.
 SOURCE_NAME = "source.metal"
+# Apple's compiler has this name for it.
+_APPLE_SOURCE_NAME = "program_source"
+_MAX_QUOTED_LINES = 8
 
 FLOAT_WITHOUT_SUFFIX = r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])"
 _LINE_DIRECTIVE = re.compile(r'^[ \t]*#[ \t]*line[ \t]+(\d+)(?:[ \t]+"([^"\n]*)")?', re.MULTILINE)
@@ -80,13 +83,29 @@ def without_comments(source: str) -> str:
     return _NOT_CODE.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), source)
 
 
-def _origin(source: str, line: int) -> tuple[str, int]:
-    """Follow the ``#line`` directives from a line of the whole source to a file and a line in it."""
-    file, offset = SOURCE_NAME, 0
-    for number, text in enumerate(source.split("\n")[: line - 1], 1):
-        if directive := _LINE_DIRECTIVE.match(text):
-            file, offset = directive[2] or file, int(directive[1]) - (number + 1)
-    return file, line + offset
+def as_ascii(source: str) -> str:
+    """Return source that means the same, line for line, and that is all ASCII, which is how torch reads it.
+
+    A character such as ``×`` becomes its universal character name, which C++ takes in names and strings as well.
+    """
+
+    def spell(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        # A zero would end torch's C string, and a lone surrogate, as from a file's name, has no such name.
+        if match[0].isspace() or code < 0xA0 or 0xD800 <= code <= 0xDFFF:
+            return " "
+        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+    return re.sub(r"[^\x01-\x7f]", spell, source)
+
+
+def _origins(source: str) -> Iterator[tuple[str, int]]:
+    """Yield the file and the line in it from which each line of the source came, by the ``#line`` directives."""
+    file, line = SOURCE_NAME, 1
+    for text in source.split("\n"):
+        yield file, line
+        directive = _LINE_DIRECTIVE.match(text)
+        file, line = (directive[2] or file, int(directive[1])) if directive else (file, line + 1)
 
 
 def with_file_names(message: str, source: str) -> str:
@@ -99,12 +118,34 @@ def with_file_names(message: str, source: str) -> str:
         message: Text that holds places such as ``source.metal:12`` or ``source.metal(12)``.
         source: The Metal source to which they refer.
     """
+    places = {number: f"{file}:{line}" for number, (file, line) in enumerate(_origins(source), 1)}
 
     def rewrite(place: re.Match[str]) -> str:
-        file, line = _origin(source, int(place[1] or place[2]))
-        return f"{file}:{line}"
+        return places.get(int(place[1] or place[2]), place[0])
 
     return re.sub(rf"{re.escape(SOURCE_NAME)}(?::(\d+)|\((\d+)\))", rewrite, message)
+
+
+def with_source_lines(message: str, source: str) -> str:
+    """Return a compiler's message, followed by the first lines of ``source`` that it names, those of errors first."""
+    lines = {
+        f"{file}:{line}": text.strip()
+        for (file, line), text in zip(_origins(source), source.split("\n"), strict=True)
+        if not _LINE_DIRECTIVE.match(text)
+    }
+    files = "|".join({re.escape(place.rpartition(":")[0]) for place in lines})
+    remarks = sorted(message.replace(_APPLE_SOURCE_NAME, SOURCE_NAME).split("\n"), key=lambda text: "error" not in text)
+    named = dict.fromkeys(re.findall(rf"(?:{files}):\d+", "\n".join(remarks)))
+    quoted = [f"{place} | {lines[place]}" for place in named if place in lines]
+    return "\n".join([message.rstrip(), *quoted[:_MAX_QUOTED_LINES]])
+
+
+def place_of_kernel(name: str, source: str) -> str:
+    """Return the file and the line at which a kernel is declared, as in ``images/conv2d.metal:61``."""
+    text = without_comments(source)
+    start = next((match.start() for match in _KERNEL.finditer(text) if match[1] == name), 0)
+    file, line = list(_origins(source))[text.count("\n", 0, start)]
+    return f"{file}:{line}"
 
 
 def _closing_bracket(text: str, start: int, brackets: str) -> int:

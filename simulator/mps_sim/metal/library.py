@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import itertools
 import math
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from mps_ops.runtime import Signature, signatures, with_file_names
+from mps_ops.runtime import SOURCE_NAME, Signature, signatures, with_file_names
 
 from .._counters import record_kernel
 from ._arguments import extent, inline_bytes
@@ -18,6 +19,7 @@ from ._compile import compile_for_cpu, runtime
 from .lint import MAX_BUFFERS
 
 _MAX_THREADGROUP_BYTES = 32_768
+_CHARACTER_NAME = re.compile(r"\\(?:u(?!00[0-9]|[dD][89a-fA-F])|U00(?:0[1-9a-fA-F]|10))[0-9a-fA-F]{4}")
 _one_launch_at_a_time = threading.Lock()
 # Fault injection for tests: this says for each launch whether the writes of one threadgroup are dropped.
 _losses: Iterator[bool] = itertools.repeat(False)
@@ -145,11 +147,23 @@ class Kernel:
             raise KernelError(f"{self._name}: {with_file_names(fault.decode(), self._source)}.")
 
 
+def _as_the_compiler_reads(source: str) -> str:
+    """Refuse what torch cannot pass on, and put characters in place of their universal character names.
+
+    torch makes an NSString of the text with ``NSASCIIStringEncoding``, for which Apple defines no other character.
+    """
+    if foreign := re.search(r"[^\x01-\x7f]", source):
+        line = source.count("\n", 0, foreign.start()) + 1
+        message = f"{SOURCE_NAME}:{line}: torch reads Metal source as an ASCII C string, which has no {foreign[0]!r}."
+        raise SyntaxError(with_file_names(message, source))
+    return _CHARACTER_NAME.sub(lambda name: chr(int(name[0][2:], 16)), source)
+
+
 class ShaderLibrary:
     """What ``torch.mps.compile_shader`` returns. Each kernel is an attribute."""
 
     def __init__(self, source: str) -> None:
-        self._source = source
+        self._source = source = _as_the_compiler_reads(source)
         self._library = compile_for_cpu(source)
         self._signatures = signatures(source)
 

@@ -11,7 +11,7 @@ import torch
 import mps_ops
 from helpers import HEADER, shipped_libraries
 from mps_ops.runtime.cuda import compile_cubin
-from mps_ops.runtime.source import signatures
+from mps_ops.runtime.source import as_ascii, signatures
 from mps_sim.metal.strict import faults
 
 LIBRARIES = shipped_libraries()
@@ -39,7 +39,7 @@ def test_shipped_kernels_compile_strictly(name):
 def test_shipped_kernels_fit_a_pipeline(name, mps):
     if mps.type != "mps":
         pytest.skip("needs compile_shader")
-    library = torch.mps.compile_shader(LIBRARIES[name].source)
+    library = torch.mps.compile_shader(as_ascii(LIBRARIES[name].source))
     for kernel_name in signatures(LIBRARIES[name].source):
         assert getattr(library, kernel_name).max_threads_per_threadgroup >= 256
 
