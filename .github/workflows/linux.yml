@@ -23,6 +23,7 @@ jobs:
       - uses: astral-sh/setup-uv@v7
       - id: matrix
         run: echo "rows=$(python3 ci/matrix.py)" >> "$GITHUB_OUTPUT"
+      - run: go run github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
       - run: python3 run.py ruff check .
       - run: python3 run.py ruff format --check .
       - run: python3 run.py mypy

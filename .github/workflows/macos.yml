@@ -15,8 +15,10 @@ concurrency:
 
 jobs:
   mps:
-    # Both are virtual M1s that run Metal kernels. Their timings mean nothing.
+    # Both are virtual M1s that run Metal kernels. Their timings mean nothing. GitHub retired macos-14 in November 2026.
     runs-on: ${{ matrix.os }}
+    # mps is reported to give wrong results on macos-26: https://github.com/actions/runner-images/issues/14380
+    continue-on-error: ${{ matrix.os != 'macos-15' }}
     timeout-minutes: 120
     strategy:
       fail-fast: false
