@@ -1,6 +1,6 @@
 """Download a tutorial's data once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pooch
@@ -8,8 +8,37 @@ import pooch
 # pooch calls a processor with the file's path, the action that it took, and the Pooch object, if there is one.
 Processor = Callable[[str, str, pooch.Pooch | None], object]
 
+# Some servers, such as that of 10x Genomics, have refused Python's default user agent.
+_HEADERS = {"User-Agent": "mps-ports"}
 
-def download(url: str, option: str, *, sha256: str | None = None, processor: Processor | None = None) -> Path:
+
+class _WebPageError(OSError):
+    """A server answered with a web page, such as a network's login form, in place of the file."""
+
+
+def _fetch(url: str, path: str, owner: pooch.Pooch | None) -> None:
+    """Download to pooch's temporary file. With no checksum, whatever passes here stays in the cache for good."""
+    pooch.HTTPDownloader(progressbar=True, headers=_HEADERS)(url, path, owner)
+    with Path(path).open("rb") as file:
+        if file.read(256).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise _WebPageError
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, _WebPageError):
+        return "the answer was a web page"
+    response = getattr(error, "response", None)
+    return type(error).__name__ if response is None else f"HTTP {response.status_code}"
+
+
+def download(
+    url: str,
+    option: str,
+    *,
+    sha256: str | None = None,
+    processor: Processor | None = None,
+    fallbacks: Sequence[str] = (),
+) -> Path:
     """Download a file into the cache, unless it is already there. ``MPS_PORTS_CACHE`` moves the cache.
 
     Args:
@@ -17,6 +46,7 @@ def download(url: str, option: str, *, sha256: str | None = None, processor: Pro
         option: The command-line option with which the user can give a local copy, for the error message.
         sha256: The file's checksum, if it is known.
         processor: A pooch processor to run on the file, such as ``pooch.Unzip()``.
+        fallbacks: Other addresses of the same file, which are tried in turn if the download fails.
 
     Returns:
         The path of the cached file.
@@ -27,11 +57,16 @@ def download(url: str, option: str, *, sha256: str | None = None, processor: Pro
     """
     name = url.rpartition("/")[2]
     cache = pooch.create(pooch.os_cache("mps-ports"), "", env="MPS_PORTS_CACHE").abspath
-    try:
-        pooch.retrieve(url, sha256, name, cache, processor, progressbar=True)
-    except OSError as error:
-        raise OSError(
-            f"Could not download {url} ({type(error).__name__}). "
-            f"Fetch it another way and pass it with {option}, or try --quick, which needs no network."
-        ) from error
-    return Path(cache) / name
+    addresses, failures = [url, *fallbacks], []
+    for address in addresses:
+        try:
+            pooch.retrieve(address, sha256, name, cache, processor, _fetch)
+        except OSError as error:
+            failures.append(error)
+        else:
+            return Path(cache) / name
+    tried = " or ".join(f"{address} ({_cause(error)})" for address, error in zip(addresses, failures, strict=True))
+    raise OSError(
+        f"Could not download {tried}. "
+        f"Fetch it another way and pass it with {option}, or try --quick, which needs no network."
+    ) from failures[0]

@@ -12,7 +12,7 @@ from anndata import AnnData
 
 from mps_ports.scvi import row_totals
 
-from .._shared.download import download
+from .._shared.download import Processor, download
 from .._shared.limits import MAX_CELL_TYPES, MAX_ROWS, require_at_most
 from .._shared.text import require_names
 from . import formats, genes, locations, priors, signature_files, spatial_file, tissue
@@ -20,7 +20,9 @@ from .formats import Request
 from .locations import Slide
 from .subsets import subset
 
-SLIDE_URL = "https://cf.10xgenomics.com/samples/spatial-exp/1.1.0/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
+# scanpy takes the slide from the same mirror, and has no checksum for it either.
+SLIDE_URL = "https://exampledata.scverse.org/scanpy/visium/1.1.0/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
+ORIGINAL_SLIDE_URL = "https://cf.10xgenomics.com/samples/spatial-exp/1.1.0/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
 REFERENCE_URL = (
     "https://cell2location.cog.sanger.ac.uk/paper/integrated_lymphoid_organ_scrna/"
     "RegressionNBV4Torch_57covariates_73260cells_10237genes/sc.h5ad"
@@ -98,8 +100,11 @@ class Inputs:
 
 
 def _download_slide() -> Path:
-    download(f"{SLIDE_URL}_spatial.tar.gz", "--spatial", processor=pooch.Untar(extract_dir="."))
-    return download(f"{SLIDE_URL}_filtered_feature_bc_matrix.h5", "--spatial")
+    def fetch(ending: str, processor: Processor | None = None) -> Path:
+        return download(SLIDE_URL + ending, "--spatial", processor=processor, fallbacks=[ORIGINAL_SLIDE_URL + ending])
+
+    fetch("_spatial.tar.gz", pooch.Untar(extract_dir="."))
+    return fetch("_filtered_feature_bc_matrix.h5")
 
 
 def _checked_reference(cells: AnnData, columns: Columns) -> Reference:

@@ -152,7 +152,8 @@ def test_real_data(recipe, real_data):
 
 def test_the_tutorials_files_are_downloaded_once(recipe, served, monkeypatch, tmp_path):
     folder, address = served
-    monkeypatch.setattr(data, "SLIDE_URL", f"{address}/node")
+    monkeypatch.setattr(data, "SLIDE_URL", f"{address}/mirror/node")
+    monkeypatch.setattr(data, "ORIGINAL_SLIDE_URL", f"{address}/node")
     monkeypatch.setattr(data, "REFERENCE_URL", f"{address}/sc.h5ad")
     message = recipe("lymph-node")
     assert f"{address}/node_spatial.tar.gz" in message
