@@ -4,6 +4,7 @@ Fusion has two parts. A loop's expression moves into the loops that read it, so 
 Then all loops that are ready at the same time share one launch, whatever their shapes, each in its own threadgroups.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -14,6 +15,9 @@ from .graph import Buffer, Call, Graph, Loop, Step, Value, View, load, parts_of,
 MAX_BUFFERS = 31
 # The largest expression, in operations and in buffers. These bound the registers, and the time to compile.
 _MAX_OPERATIONS, _MAX_READS = 96, 14
+# These keep a thread within the 128 registers of an M1 or M2: its loads, which a compiler starts early and each of
+# which needs an address, and the values that it must hold at one time.
+_MAX_LOADS, _MAX_HELD_VALUES = 24, 48
 # An expression of this many operations may be computed again for each reader, if all that takes less than a launch.
 _MAX_REPEATED_OPERATIONS, _OPERATIONS_PER_LAUNCH = 24, 4_000_000
 # So many loops of one shape may share their threads, and with those their common subexpressions.
@@ -117,7 +121,7 @@ class _Inliner:
 
     def inline_into(self, loop: Loop) -> None:
         new: dict[Value, Value] = {}
-        reads, operations = loop.reads(), set[Value]()
+        reads, loads, operations = loop.reads(), set(loop.loads()), set[Value]()
         for part in parts_of([loop.value]):
             new[part] = Value(
                 part.dtype, part.text, tuple(new[each] for each in part.operands), part.view, part.indices
@@ -128,8 +132,11 @@ class _Inliner:
             more_reads = reads | {each.view.buffer for each in self._parts[producer] if each.view}
             more_operations = operations | {each for each in self._parts[producer] if each.operands}
             fits = len(more_reads) <= _MAX_READS and len(more_operations) <= _MAX_OPERATIONS
-            if fits and (moved := _moved(producer, part.view)):
-                new[part], reads, operations = moved, more_reads, more_operations
+            if not (fits and (moved := _moved(producer, part.view))):
+                continue
+            more_loads = (loads - {part.view}) | {each.view for each in parts_of([moved]) if each.view}
+            if len(more_loads) <= _MAX_LOADS:
+                new[part], reads, loads, operations = moved, more_reads, more_loads, more_operations
         loop.value = new[loop.value]
         self._parts[loop] = parts_of([loop.value])
 
@@ -160,6 +167,24 @@ def _update_bodies(graph: Graph) -> list[Body]:
     return list({id(body): body for body in bodies.values()}.values())
 
 
+def _fits_the_registers(body: Body) -> bool:
+    """Return whether one thread can compute these loops. Equal expressions count once, as they do in its text."""
+    numbers: dict[Value, int] = {}
+    by_expression: dict[object, int] = {}
+    last_uses: dict[int, int] = {}
+    for part in (parts := parts_of(loop.value for loop in body)):
+        operands = tuple(numbers[each] for each in part.operands if each in numbers)
+        if part.view or part.operands:
+            constants = tuple(each.text for each in part.operands if each not in numbers)
+            expression = part.text, part.view, operands, constants
+            if expression not in by_expression:
+                last_uses |= dict.fromkeys(operands, len(by_expression))
+            numbers[part] = by_expression.setdefault(expression, len(by_expression))
+    ends = Counter(last_uses.values())
+    held = itertools.accumulate(1 - ends[number] for number in range(len(by_expression)))
+    return len({part.view for part in parts if part.view}) <= _MAX_LOADS and max(held, default=0) <= _MAX_HELD_VALUES
+
+
 def _pack(bodies: list[Body]) -> list[Kernel]:
     """Spread bodies that do not depend on each other over as few launches as their buffers allow."""
     kernels: list[tuple[Kernel, set[Buffer]]] = []
@@ -172,7 +197,7 @@ def _pack(bodies: list[Body]) -> list[Kernel]:
         taken |= buffers
         for other in kernel:
             has_room = _domain(other[0]) == _domain(body[0]) and len(other) + len(body) <= _MAX_LOOPS_TOGETHER
-            if has_room and buffers & buffers_of(other):
+            if has_room and buffers & buffers_of(other) and _fits_the_registers(other + body):
                 other += body
                 break
         else:

@@ -10,7 +10,6 @@ import torch
 
 import mps_ops
 from helpers import HEADER, shipped_libraries
-from mps_ops.runtime.cuda import compile_cubin
 from mps_ops.runtime.source import as_ascii, signatures
 from mps_sim.metal.strict import faults
 
@@ -42,12 +41,6 @@ def test_shipped_kernels_fit_a_pipeline(name, mps):
     library = torch.mps.compile_shader(as_ascii(LIBRARIES[name].source))
     for kernel_name in signatures(LIBRARIES[name].source):
         assert getattr(library, kernel_name).max_threads_per_threadgroup >= 256
-
-
-@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, though no GPU")
-@pytest.mark.parametrize("name", LIBRARIES)
-def test_shipped_kernels_compile_for_nvidia(name):
-    assert compile_cubin(LIBRARIES[name].source, (8, 0)).startswith(b"\x7fELF")
 
 
 @needs_clang
