@@ -6,9 +6,9 @@ body:
     attributes:
       label: The doctor's report
       description: >-
-        Run `mps-ports doctor --full --json` in the environment that you used, and paste all that it prints. In a
-        clone, put `python3 run.py` before it. It sends nothing anywhere, so you can read it first.
-      render: json
+        Run `mps-ports doctor --full` in the environment that you used, and paste the summary at its end, or all of it
+        if it finds a problem. In a clone, put `python3 run.py` before it. It sends nothing anywhere.
+      render: text
     validations:
       required: true
   - type: dropdown

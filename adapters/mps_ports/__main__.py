@@ -18,7 +18,7 @@ def parser() -> argparse.ArgumentParser:
     about = "Report on this machine, the kernels and torch's known bugs. It sends nothing anywhere."
     exits = "The exit code is 0 if there is no problem, and 1 if there is."
     doctor = commands.add_parser("doctor", help="report on this machine", description=about, epilog=exits)
-    doctor.add_argument("--full", action="store_true", help="also test the GPU under load, and each port against stock")
+    doctor.add_argument("--full", action="store_true", help="also test the GPU under load; try and time each port")
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
 
     about = "Run a Python program with no edit. Each framework is patched when the program imports it."

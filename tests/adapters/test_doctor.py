@@ -3,19 +3,24 @@ import json
 import re
 import shutil
 import sys
+import time
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
+import mps_ports
 import mps_sim
 from helpers import EACH_PORT, needs, python
 from mps_ops.runtime import Library, registry
 from mps_ports._cli import doctor as _doctor
-from mps_ports._cli.doctor import bugs, device, load, machine, trials
+from mps_ports._cli.doctor import bugs, device, load, machine, times, trials
+from mps_ports._cli.doctor.findings import Finding
 from mps_ports._cli.doctor.isolation import isolated
 from mps_ports._core import mac as _mac
-from mps_ports._core.patching import is_installed
+from mps_ports._core.fallback import report_fallback
+from mps_ports._core.patching import PORTS, is_installed
 from mps_sim._silent_bugs import SILENT_BUGS
 from mps_sim.metal import strict
 from mps_sim.metal.library import losing_writes
@@ -96,7 +101,7 @@ def test_a_kernel_that_does_not_compile_is_a_problem(mps, monkeypatch, request):
     request.addfinalizer(op.GATE.reset)
     finding = next(check for check in device.checks() if check.name == "nms").run()
     assert finding.level == "problem"
-    assert "undeclared" in finding.text
+    assert re.search(r"error: .*undeclared(.|\n)*\ndetection/nms\.metal:\d+ \| .*undeclared;", finding.text)
     if is_installed("yolox"):
         monkeypatch.delenv("MPS_PORTS_STRICT")
         finding = trials.trial("yolox", mps)
@@ -206,6 +211,16 @@ def test_no_crash_or_hang_loses_the_report(tmp_path, monkeypatch):
     assert found["list"].startswith("problem raises KeyError: 'between checks'\nat ")
 
 
+def test_checks_end_when_their_time_in_all_is_up(tmp_path, monkeypatch):
+    (tmp_path / "faulty_checks.py").write_text(CHECKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    start = time.monotonic()
+    found = dict(isolated("faulty_checks", ("s", "list"), 50, total_seconds=2))
+    assert time.monotonic() - start < 30
+    assert ("s", "passes") not in found
+    assert list(found.values())[-1] == Finding("warning", "was stopped, with all after it, when 2 s were up")
+
+
 def test_a_torch_that_cannot_load_is_reported(tmp_path):
     (tmp_path / "torch.py").write_text(f"raise OSError('{Path.home()}/libtorch.dylib has another architecture')")
     result = python("-m", "mps_ports", "doctor", cwd=tmp_path)
@@ -221,7 +236,7 @@ def test_the_exit_code_follows_the_problems(monkeypatch, capsys):
         assert _doctor.examine(full=False, as_json=True) is json.loads(capsys.readouterr().out)["ok"] is well
 
 
-@pytest.mark.parametrize("port", EACH_PORT)
+@pytest.mark.parametrize("port", [*EACH_PORT, "port"])
 def test_each_trial_passes(mps, port, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     finding = trials.trial(port, mps)
@@ -261,12 +276,76 @@ def test_a_trial_finds_a_wrong_kernel_that_got_past_its_check(mps, monkeypatch, 
     assert trials.trial(port, mps).level == "problem"
 
 
+@pytest.mark.parametrize(("call", "step"), [(0, 1e-4), (0, 2), (3, 1e-3)])
+def test_a_steps_time_leaves_out_the_first_call_and_each_calls_own_cost(monkeypatch, call, step):
+    spent = []
+    monkeypatch.setattr(times, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
+    first, each = times._time_steps(lambda n: spent.append(call + n * step + 7 * (not spent)), torch.device("cpu"))
+    assert (first, each) == pytest.approx((7 + call + step, step))
+    assert sum(spent) - 7 < max(2, 10 * (call + step))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if port == "port" else needs(port)) for name, (port, _) in times._STEPS.items()],
+)
+def test_each_step_is_timed_on_its_fast_path(mps, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(times, "_time_steps", lambda steps, device: (times._seconds(steps, 1, device),) * 2)
+    finding = times.time_step(name, mps)
+    assert finding.level == "ok", finding.text
+    if name == "scVI":
+        assert "traced and fused" in str(mps_ports.status())
+
+
+def test_each_port_has_a_step():
+    assert {port for port, _ in times._STEPS.values()} == {*PORTS, "port"}
+
+
+def test_the_times_of_a_virtual_gpu_mean_nothing_and_a_real_one_has_no_such_note(simulate, monkeypatch):
+    for chip, notes in (("Apple M1 (Virtual)", 1), ("Apple M1", 0)):
+        monkeypatch.setattr(times, "this_mac", lambda chip=chip: _mac.Mac(chip, "15.1", 2**33, True, False))
+        assert ["mean nothing" in check.run().text for check in times.checks([])] == [True] * notes
+
+
+def test_a_slower_path_is_a_warning():
+    with trials.watching() as remarks:
+        report_fallback("scvi", "Training", "it has hooks")
+    assert (remarks.level, remarks.lines) == ("warning", ["Training takes upstream's path, because it has hooks"])
+
+
+def test_the_summary_stays_short(monkeypatch, capsys):
+    rejected = Finding(
+        "problem", "it failed (a.metal:1: note: in here\na.metal:3:1: error: no such name\n" + "x\n" * 99
+    )
+    found = {
+        **{("kernels", f"op{number}"): rejected for number in range(40)},
+        ("bugs", "strided sort"): Finding("warning", "present"),
+        ("times", "all times"): Finding("warning", "these times mean nothing"),
+        ("times", "pyg"): Finding("ok", "", {"seconds": 0.01, "stock_seconds": 0.25, "first_seconds": 2}),
+    }
+    monkeypatch.setattr(_doctor, "isolated", lambda module, *_, **__: found.items() if module == ".device" else ())
+    assert not _doctor.examine(full=True, as_json=False)
+    text = capsys.readouterr().out.partition("Summary")[2]
+    assert len(text.splitlines()) < 25
+    for part in (
+        "mean nothing",
+        "kernels: 40 problem",
+        "torch: strided sort",
+        "op0: a.metal:3:1: error: no such name\n",
+    ):
+        assert part in text
+    assert re.search(r"pyg +10.00 ms +250.00 ms +25.00 +2.0 s", text)
+
+
 ONE_PORT = """
 from mps_ports import __main__
 from mps_ports._core import patching as _patching
-from mps_ports._cli.doctor import load
+from mps_ports._cli.doctor import load, times
 
 load._ROUNDS, load._ELEMENTS = 1, 1000
+times._MIN_TIMED_SECONDS = 0.01
 
 if __name__ == "__main__":
     for port in set(_patching.PORTS) - {"yolox"}:
@@ -281,7 +360,10 @@ def test_the_full_report(simulate, tmp_path):
     result = python("-m", "mps_sim", "--torch", "2.11", "one_port.py", "doctor", "--full", "--json", cwd=tmp_path)
     assert (result.returncode, result.stderr, [path.name for path in tmp_path.iterdir()]) == (0, "", ["one_port.py"])
     report = json.loads(result.stdout)
-    assert list(report) == ["ok", "machine", "versions", "settings", "device", "kernels", "bugs", "ports"]
+    assert list(report) == ["ok", "machine", "versions", "settings", "device", "kernels", "bugs", "ports", "times"]
+    assert list(report["times"]) == ["all times", "yolox", "port"]
+    assert report["times"]["all times"]["text"] == "these times mean nothing, because the GPU is simulated"
+    assert all(report["times"][name]["seconds"] > 0 for name in ("yolox", "port"))
     assert "not a Mac" in report["device"]["mps"]["text"]
     assert {entry["level"] for entry in report["kernels"].values()} == {"ok"}
     assert {"nms", "fps", "max_pool3d", "softplus", "simota"} <= set(report["kernels"]) <= set(registry.gates())

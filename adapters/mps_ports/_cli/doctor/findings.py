@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # Only a problem changes the exit code.
 OK, SKIPPED, WARNING, PROBLEM = "ok", "skipped", "warning", "problem"
+# The name of the line which says that the times mean nothing.
+ALL_TIMES = "all times"
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,18 @@
 import contextlib
 import faulthandler
 import importlib
+import math
 import multiprocessing
 import os
 import signal
 import tempfile
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from .findings import PROBLEM, Check, Finding
+from .findings import PROBLEM, WARNING, Check, Finding
 
 Place = tuple[str, str]  # The section and the name of a line of the report.
 
@@ -61,7 +63,9 @@ def _how_it_ended(code: int | None) -> str:
     return f"{signal.strsignal(-code)}" if code and code < 0 else f"exit code {code}"
 
 
-def isolated(module: str, first: Place, seconds: float, *arguments: object) -> Iterator[tuple[Place, Finding]]:
+def isolated(
+    module: str, first: Place, seconds: float, *arguments: object, total_seconds: float = math.inf
+) -> Iterator[tuple[Place, Finding]]:
     """Run checks in a child process, and yield their findings. After a crash or a hang, a new child runs the rest.
 
     Args:
@@ -69,8 +73,10 @@ def isolated(module: str, first: Place, seconds: float, *arguments: object) -> I
         first: Where to report a failure outside any check, such as one to import torch. That ends the list.
         seconds: How long to wait for one check.
         *arguments: The arguments of ``checks``.
+        total_seconds: How long to wait for all of them. The check that runs when this time is up is the last.
     """
     context, done = multiprocessing.get_context("spawn"), set[Place]()
+    deadline = time.monotonic() + total_seconds
     while True:
         with tempfile.TemporaryDirectory() as scratch:
             log = Path(scratch) / "log"
@@ -83,9 +89,9 @@ def isolated(module: str, first: Place, seconds: float, *arguments: object) -> I
             running, ending = None, f"was stopped after {seconds:g} s without an answer"
             try:
                 with contextlib.closing(pipe):
-                    while pipe.poll(seconds):
+                    while pipe.poll(max(0, min(seconds, deadline - time.monotonic()))):
                         if (message := pipe.recv()) is None:
-                            process.join(10)
+                            process.join(max(0, min(10, deadline - time.monotonic())))
                             return
                         place, content = message
                         running = None if isinstance(content, Finding) else message
@@ -99,6 +105,9 @@ def isolated(module: str, first: Place, seconds: float, *arguments: object) -> I
                 process.kill()
                 process.join()
             place, level = running or (first, PROBLEM)
+            if time.monotonic() >= deadline:
+                yield place, Finding(WARNING, f"was stopped, with all after it, when {total_seconds:g} s were up")
+                return
             yield place, Finding(level, ending + _end_of_log(log))
             if running is None:
                 return

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import NoTrial, Work
+from . import NoTrial, Steps, Timing, Work, training
 
 _SHAPE, _PATCH, _STEPS = (16, 32, 32), (8, 16, 16), 4
 WORK = f"the 3-D UNet's gradients, {_STEPS} steps of CARE, and a prediction of {' × '.join(map(str, _SHAPE))} voxels"
 TOLERANCE = 1e-3
 
 
-def _denoise(cls: Any, device: torch.device, noisy: np.ndarray, clean: np.ndarray) -> list[Tensor]:
+def _config(device: torch.device, channels: int) -> Any:
     from careamics.config import create_advanced_care_config
 
-    config = create_advanced_care_config(
+    return create_advanced_care_config(
         experiment_name="doctor",
         data_type="array",
         axes="ZYX",
@@ -32,8 +32,23 @@ def _denoise(cls: Any, device: torch.device, noisy: np.ndarray, clean: np.ndarra
         optimizer="SGD",
         optimizer_params={"lr": 0.05},
         trainer_params={"accelerator": device.type, "devices": 1, "enable_model_summary": False},
-        model_params={"num_channels_init": 8},
+        model_params={"num_channels_init": channels},
     )
+
+
+def _classes() -> tuple[Any, Any]:
+    """Return stock's class and the port's."""
+    from careamics import CAREamist
+
+    from .... import careamics as ported
+
+    if not ported.IS_CURRENT:
+        raise NoTrial("the trial needs careamics 0.2 or later")
+    return CAREamist, ported.CAREamistMPS
+
+
+def _denoise(cls: Any, device: torch.device, noisy: np.ndarray, clean: np.ndarray) -> list[Tensor]:
+    config = _config(device, 8)
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         careamist = cls(config, work_dir=folder, enable_progress_bar=False)
@@ -47,13 +62,22 @@ def _denoise(cls: Any, device: torch.device, noisy: np.ndarray, clean: np.ndarra
 
 def prepare(device: torch.device) -> tuple[Work, Work]:
     """Return stock's work on the CPU, and the port's on ``device``."""
-    from careamics import CAREamist
-
-    from .... import careamics as ported
-
-    if not ported.IS_CURRENT:
-        raise NoTrial("the trial needs careamics 0.2 or later")
+    stock, ported = _classes()
     clean = np.sin(np.indices(_SHAPE) / 3).sum(0, dtype="float32")
     noisy = clean + np.random.default_rng(0).standard_normal(_SHAPE, "float32")
-    cpu, port = torch.device("cpu"), ported.CAREamistMPS
-    return lambda: _denoise(CAREamist, cpu, noisy, clean), lambda: _denoise(port, device, noisy, clean)
+    return lambda: _denoise(stock, torch.device("cpu"), noisy, clean), lambda: _denoise(ported, device, noisy, clean)
+
+
+def steps(device: torch.device, tiny: bool) -> Timing:
+    """Train the 3-D UNet at its default width."""
+    shape, channels = (_PATCH, 8) if tiny else ((16, 64, 64), 32)
+
+    def on(cls: Any, place: torch.device) -> Steps:
+        with tempfile.TemporaryDirectory() as folder:
+            unet = cls(_config(place, channels), work_dir=folder, enable_progress_bar=False).model.model.to(place)
+        patches = torch.randn(2, 1, *shape).to(place)
+        return training(unet, lambda: unet(patches))
+
+    stock, ported = _classes()
+    work = f"training the 3-D UNet on two patches of {' × '.join(map(str, shape))} voxels"
+    return work, on(stock, torch.device("cpu")), on(ported, device)

@@ -1,6 +1,7 @@
 """A YOLOX head's loss, gradients and decoding, and the postprocessing."""
 
 import copy
+import importlib
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ...._core.extras import exists
 from ....yolox import port, postprocess
-from . import NoTrial, Work
+from . import NoTrial, Timing, Work, repeated
 
 _IMAGES, _SIDE, _CLASSES, _BOXES = 4, 192, 8, 6
 WORK = f"a head's loss, gradients and decoding, and postprocess, for {_IMAGES} images of {_SIDE} × {_SIDE}"
@@ -27,13 +28,19 @@ def _step(head: Any, finish: Any, labels: Tensor, prediction: Tensor, *features:
         return [loss, *gradients, head.eval()(features), torch.cat(finish(prediction.clone(), _CLASSES, 0.5))]
 
 
-def prepare(device: torch.device) -> tuple[Work, Work]:
-    """Return stock's work on the CPU, and the port's on ``device``."""
+def _class(module: str, *names: str) -> Any:
+    """Return a class of ``yolox.models``, which the distributions spell differently."""
     if not exists("yolox"):
         raise NoTrial("PeekingDuck's copy of YOLOX cannot train; the trial needs the yolox extra")
-    from yolox import models, utils
+    found = vars(importlib.import_module(f"yolox.models.{module}"))
+    return next(found[name] for name in names if name in found)
 
-    head = (getattr(models, "YoloxHead", None) or models.YOLOXHead)(_CLASSES, 1 / 16)
+
+def prepare(device: torch.device) -> tuple[Work, Work]:
+    """Return stock's work on the CPU, and the port's on ``device``."""
+    head = _class("yolo_head", "YoloxHead", "YOLOXHead")(_CLASSES, 1 / 16)
+    from yolox import utils
+
     labels = torch.rand(_IMAGES, _BOXES, 5) * torch.tensor([_CLASSES, _SIDE - 40, _SIDE - 40, 30, 30])
     labels = labels.floor() + torch.tensor([0, 20.3, 20.3, 16, 16])
     prediction = torch.rand(_IMAGES, 500, 5 + _CLASSES)
@@ -41,3 +48,14 @@ def prepare(device: torch.device) -> tuple[Work, Work]:
     inputs = labels, prediction, *(torch.randn(_IMAGES, 2 * n, _SIDE // n, _SIDE // n) for n in head.strides)
     ported, moved = port(copy.deepcopy(head)).to(device), [tensor.to(device) for tensor in inputs]
     return lambda: _step(head, utils.postprocess, *inputs), lambda: _step(ported, postprocess, *moved)
+
+
+def steps(device: torch.device, tiny: bool) -> Timing:
+    """Predict with YOLOX-s. Untrained weights detect nothing, so postprocessing is left out."""
+    side, width = (32, 1 / 16) if tiny else (640, 0.5)
+    backbone = _class("yolo_pafpn", "YoloPafpn", "YOLOPAFPN")(0.33, width)
+    head = _class("yolo_head", "YoloxHead", "YOLOXHead")(80, width)
+    stock = _class("yolox", "YoloxModule", "YOLOX")(backbone, head).eval()
+    ported, image = port(copy.deepcopy(stock)).to(device), 255 * torch.rand(1, 3, side, side)
+    work = f"the prediction of {'a narrow YOLOX' if tiny else 'YOLOX-s'} for an image of {side} × {side}"
+    return work, repeated(torch.no_grad()(stock), image), repeated(torch.no_grad()(ported), image.to(device))
