@@ -269,11 +269,14 @@ def test_each_trial_passes_with_the_kernels_turned_off(simulate, mps, port, tmp_
 )
 def test_a_trial_finds_a_wrong_kernel_that_got_past_its_check(mps, monkeypatch, port, op, old, new):
     monkeypatch.setenv("MPS_PORTS_UPSAMPLE_TRILINEAR3D", "kernel")
+    # Otherwise the autotuner would find the fault, and avoid the kernel.
+    monkeypatch.setenv("MPS_PORTS_UPSAMPLED_CONV3D", "torch")
     module = importlib.import_module(op)
     assert module.GATE.is_open(mps)
     assert old in module._LIBRARY.source
     monkeypatch.setattr(module, "_LIBRARY", Library(module._LIBRARY.source.replace(old, new)))
-    assert trials.trial(port, mps).level == "problem"
+    finding = trials.trial(port, mps)
+    assert finding.level == "problem", finding.text
 
 
 @pytest.mark.parametrize(("call", "step"), [(0, 1e-4), (0, 2), (3, 1e-3)])
