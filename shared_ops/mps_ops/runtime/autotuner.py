@@ -14,7 +14,7 @@ from torch import Tensor
 from .._registration import is_traced
 from . import choices
 from .device import is_out_of_memory
-from .first_use import StrictModeError, hidden_from_the_caller
+from .first_use import KernelFallbackWarning, StrictModeError, hidden_from_the_caller
 
 Implementation = Callable[..., Tensor]
 
@@ -237,7 +237,7 @@ class Autotuner:
         self._outcomes[key] = outcome
         if outcome.warning and x.device not in self._warned:
             self._warned.add(x.device)
-            warnings.warn(outcome.warning, RuntimeWarning, stacklevel=2)
+            warnings.warn(outcome.warning, KernelFallbackWarning, stacklevel=2)
         return outcome.winner
 
     def _run_trial(

@@ -7,7 +7,7 @@ from torch.utils import checkpoint
 
 import mps_ports
 from helpers import relative_error, with_gradients
-from mps_ops import max_pool3d, upsample_trilinear3d
+from mps_ops import KernelFallbackWarning, max_pool3d, upsample_trilinear3d
 from mps_ops.runtime import Autotuner, KernelGate, autotuner, choices, registry
 from mps_ops.volumes import batch_norm3d as _batch_norm3d
 from mps_ops.volumes import conv3d as _conv3d
@@ -85,7 +85,9 @@ def on_the_gpu(wrong):
 def test_the_cpu_overrules_a_wrong_default_with_one_warning(toy, x, cache, wrong):
     others = {"as_wrong": (0.001, wrong), "slow": (0.009, double), "right": (0.004, double)}
     tuner = toy(old=(0.002, on_the_gpu(wrong)), **others)
-    with pytest.warns(RuntimeWarning, match="toy on .*, old disagrees with the CPU .* So right runs instead") as caught:
+    with pytest.warns(
+        KernelFallbackWarning, match="toy on .*, old disagrees with the CPU .* So right runs instead"
+    ) as caught:
         assert tuner.pick(x) == tuner.pick(x, variant=2) == "right"
     assert len(caught) == 1
     assert [fault.split()[0] for fault in tuner.faults()] == ["old", "as_wrong"]
@@ -94,7 +96,7 @@ def test_the_cpu_overrules_a_wrong_default_with_one_warning(toy, x, cache, wrong
 
 def test_the_user_hears_if_none_is_right(toy, x):
     tuner = toy(old=(0.002, on_the_gpu(torch.neg)), new=(0.003, lambda x: 2.01 * x))
-    with pytest.warns(RuntimeWarning, match="The closest, new, runs, and cannot be trusted"):
+    with pytest.warns(KernelFallbackWarning, match="The closest, new, runs, and cannot be trusted"):
         assert tuner.pick(x) == "new"
 
 
@@ -112,7 +114,7 @@ def test_conv3d_is_right_where_torchs_is_wrong(mps, fix, monkeypatch):
     def convolve(*tensors):
         return _conv3d.conv3d(*tensors, (1,) * 3, (1,) * 3, 1)
 
-    with pytest.warns(RuntimeWarning, match="torch disagrees with the CPU"):
+    with pytest.warns(KernelFallbackWarning, match="torch disagrees with the CPU"):
         results = with_gradients(convolve, *tensors, device=mps)
     assert max(map(relative_error, results, with_gradients(convolve, *tensors))) < 1e-5
 
