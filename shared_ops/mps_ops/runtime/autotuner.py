@@ -1,9 +1,9 @@
 """Choose among equivalent implementations of an op, by timing them on the user's own device."""
 
+import logging
 import math
 import os
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
@@ -14,7 +14,9 @@ from torch import Tensor
 from .._registration import is_traced
 from . import choices
 from .device import is_out_of_memory
-from .first_use import KernelFallbackWarning, StrictModeError, hidden_from_the_caller
+from .first_use import StrictModeError, hidden_from_the_caller
+
+logger = logging.getLogger(__name__)
 
 Implementation = Callable[..., Tensor]
 
@@ -237,7 +239,8 @@ class Autotuner:
         self._outcomes[key] = outcome
         if outcome.warning and x.device not in self._warned:
             self._warned.add(x.device)
-            warnings.warn(outcome.warning, KernelFallbackWarning, stacklevel=2)
+            # A trial often runs within a port's parity check, which silences Python's warnings.
+            logger.warning(outcome.warning)
         return outcome.winner
 
     def _run_trial(

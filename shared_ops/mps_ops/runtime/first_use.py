@@ -16,7 +16,7 @@ Probe = Callable[[torch.device, bool], Sequence[torch.Tensor]]
 
 
 class KernelFallbackWarning(RuntimeWarning):
-    """A kernel, or one of torch's operators, failed its check on a GPU, and another version runs in its place."""
+    """A kernel failed its first-use check, and the op's plain torch version runs in its place."""
 
 
 class StrictModeError(RuntimeError):

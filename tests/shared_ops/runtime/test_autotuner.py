@@ -1,4 +1,5 @@
 import json
+import re
 import types
 
 import pytest
@@ -7,7 +8,7 @@ from torch.utils import checkpoint
 
 import mps_ports
 from helpers import relative_error, with_gradients
-from mps_ops import KernelFallbackWarning, max_pool3d, upsample_trilinear3d
+from mps_ops import max_pool3d, upsample_trilinear3d
 from mps_ops.runtime import Autotuner, KernelGate, autotuner, choices, registry
 from mps_ops.volumes import batch_norm3d as _batch_norm3d
 from mps_ops.volumes import conv3d as _conv3d
@@ -82,22 +83,20 @@ def on_the_gpu(wrong):
 @pytest.mark.parametrize(
     "wrong", [lambda x: 2.01 * x, lambda x: x + x.detach(), lambda x: x * torch.nan], ids=["value", "gradient", "NaN"]
 )
-def test_the_cpu_overrules_a_wrong_default_with_one_warning(toy, x, cache, wrong):
+def test_the_cpu_overrules_a_wrong_default_with_one_warning(toy, x, cache, caplog, wrong):
     others = {"as_wrong": (0.001, wrong), "slow": (0.009, double), "right": (0.004, double)}
     tuner = toy(old=(0.002, on_the_gpu(wrong)), **others)
-    with pytest.warns(
-        KernelFallbackWarning, match="toy on .*, old disagrees with the CPU .* So right runs instead"
-    ) as caught:
-        assert tuner.pick(x) == tuner.pick(x, variant=2) == "right"
-    assert len(caught) == 1
+    assert tuner.pick(x) == tuner.pick(x, variant=2) == "right"
+    (message,) = caplog.messages
+    assert re.search("toy on .*, old disagrees with the CPU .* So right runs instead", message)
     assert [fault.split()[0] for fault in tuner.faults()] == ["old", "as_wrong"]
     assert not cache.exists()
 
 
-def test_the_user_hears_if_none_is_right(toy, x):
+def test_the_user_hears_if_none_is_right(toy, x, caplog):
     tuner = toy(old=(0.002, on_the_gpu(torch.neg)), new=(0.003, lambda x: 2.01 * x))
-    with pytest.warns(KernelFallbackWarning, match="The closest, new, runs, and cannot be trusted"):
-        assert tuner.pick(x) == "new"
+    assert tuner.pick(x) == "new"
+    assert "The closest, new, runs, and cannot be trusted" in caplog.text
 
 
 def test_a_trial_in_which_all_agree_leaves_the_cpu_alone(toy, x):
@@ -106,7 +105,7 @@ def test_a_trial_in_which_all_agree_leaves_the_cpu_alone(toy, x):
     assert devices == {x.device}
 
 
-def test_conv3d_is_right_where_torchs_is_wrong(mps, fix, monkeypatch):
+def test_conv3d_is_right_where_torchs_is_wrong(mps, fix, monkeypatch, caplog):
     stock = torch.nn.functional.conv3d
     monkeypatch.setattr(torch.nn.functional, "conv3d", lambda x, *rest: stock(x, *rest) * (1 if x.is_cpu else 1.1))
     tensors = torch.randn(2, 3, 4, 6, 6), torch.randn(4, 3, 3, 3, 3), torch.randn(4)
@@ -114,8 +113,8 @@ def test_conv3d_is_right_where_torchs_is_wrong(mps, fix, monkeypatch):
     def convolve(*tensors):
         return _conv3d.conv3d(*tensors, (1,) * 3, (1,) * 3, 1)
 
-    with pytest.warns(KernelFallbackWarning, match="torch disagrees with the CPU"):
-        results = with_gradients(convolve, *tensors, device=mps)
+    results = with_gradients(convolve, *tensors, device=mps)
+    assert "torch disagrees with the CPU" in caplog.text
     assert max(map(relative_error, results, with_gradients(convolve, *tensors))) < 1e-5
 
 
