@@ -3,15 +3,17 @@
 import copy
 import functools
 import pickle
+import warnings
 import weakref
 
 import pytest
 import torch
 from torch import nn
 
+from mps_ops import KernelFallbackWarning
 from mps_ports._core.fallback import NotCovered
 from mps_ports._core.guard import Snapshot, has_gradient_hooks, require_stock, why_not_stock
-from mps_ports._core.parity import check_once, require_parity, stock_copy
+from mps_ports._core.parity import check_once, isolated, require_parity, stock_copy
 from mps_ports._core.ported import port_in_place
 from mps_ports._core.wrapping import wrapped
 
@@ -204,3 +206,10 @@ def test_a_stock_copy_leaves_the_model_and_its_hooks_alone(model, dtype):
     assert type(twin[1]) is nn.BatchNorm1d
     assert twin[1].num_batches_tracked == 1
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_kernel_that_fails_during_a_parity_check_is_not_kept_quiet():
+    with pytest.warns(KernelFallbackWarning) as seen, isolated(CPU):  # noqa: PT031
+        warnings.warn("a framework's notice", stacklevel=1)
+        warnings.warn("a kernel's fault", KernelFallbackWarning, stacklevel=1)
+    assert [str(each.message) for each in seen] == ["a kernel's fault"]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from mps_ops.runtime import hidden_from_the_caller, is_out_of_memory, is_traced
+from mps_ops.runtime import KernelFallbackWarning, hidden_from_the_caller, is_out_of_memory, is_traced
 
 from .fallback import NotCovered
 from .ported import upstream_class
@@ -47,6 +47,8 @@ def isolated(device: torch.device) -> Iterator[None]:
                 stack.enter_context(torch.no_grad())
             stack.enter_context(hidden_from_the_caller())
             stack.enter_context(warnings.catch_warnings(action="ignore"))
+            # A kernel's first use may lie in a check, and it warns only once.
+            warnings.simplefilter("always", KernelFallbackWarning)
             if is_cpu:
                 # The caller may have made a GPU the default device, or turned autocast on.
                 stack.enter_context(torch.device("cpu"))
