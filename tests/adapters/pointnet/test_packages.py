@@ -192,6 +192,20 @@ def test_pytorch3d_pads_balls_and_samples_with_minus_one(device):
     assert samples[..., 0].tolist() == [[3, 0, 2, 0], [3, 9, 0, 0]]
 
 
+def test_chamfers_gradients_reach_views_with_no_safe_operators(mps):
+    from mps_ports.pointnet._packages import chamfer
+
+    mps_ports.unpatch("pointnet")
+    clouds, weights, memory = (
+        torch.rand(2, 1, 5, 3, device=mps),
+        torch.rand(2, 1, 5, device=mps),
+        torch.zeros(2, 1, 5, 3),
+    )
+    indices, memory = chamfer.forward(*clouds)[2:], memory.to(mps)
+    chamfer.backward(*clouds, *memory, *weights, *indices)
+    assert torch.equal(memory, torch.stack(chamfer.backward(*clouds, *indices, *weights)))
+
+
 def test_pytorch3d_chamfer_distance(device):
     from pytorch3d.loss import chamfer_distance
 

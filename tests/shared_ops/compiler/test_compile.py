@@ -214,3 +214,21 @@ def test_the_rule_for_the_backward_operator_that_only_a_mac_has():
     x, layer, grad = torch.randn(2, 3, 4, requires_grad=True), nn.Linear(4, 5), torch.randn(2, 3, 5)
     expected = torch.autograd.grad(layer(x), [x, *layer.parameters()], grad)
     torch.testing.assert_close(linear_backward(x, grad, layer.weight, [True] * 3), expected)
+
+
+def test_no_replayed_product_has_a_broadcast_operand_or_writes_a_view(mps):
+    """The simulated device raises for either."""
+
+    def step(x, weight, memory):
+        products = x @ weight, torch.addmm(x[0], x, weight, alpha=2), torch.baddbmm(x[0], x[None], weight[None])
+        gradients = torch.autograd.grad(sum(each.sum() for each in products), (x, weight))
+        memory[1] = gradients[0] @ gradients[1]
+        return memory
+
+    def inputs(device):
+        torch.manual_seed(0)
+        leaves = [torch.randn(shape).to(device).requires_grad_() for shape in ((5, 4), (4, 4))]
+        return *leaves, torch.zeros(2, 5, 4, device=device)
+
+    tensors = inputs(mps)
+    assert relative_error(compiler.compile(lambda: step(*tensors), mps).replay(), step(*inputs("cpu"))) < 1e-6
