@@ -165,6 +165,14 @@ def _restore_parallel(stock: Method, parallel: DistributedDataParallel, state: d
     return None
 
 
+def _join_hook(stock: Method, parallel: DistributedDataParallel, /, **options: Any) -> Any:
+    """``join()`` waits for processes that have more batches, and here there are none."""
+    from torch.distributed.algorithms.join import JoinHook  # Not every build of torch has it.
+
+    is_alone = parallel.device.type == "mps" and _is_alone(parallel.process_group)
+    return JoinHook() if is_alone else stock(parallel, **options)
+
+
 def _sync_batch_norm(stock: Method, layer: nn.SyncBatchNorm, x: Tensor) -> Tensor:
     """torch refuses ``mps`` before it sees that there is nothing to synchronise."""
     if x.is_mps and _is_alone(layer.process_group):
@@ -191,6 +199,11 @@ def changes() -> Iterator[Change]:
         if function := getattr(dist, name, None):
             yield rebind(function, wrap(function, wrapper))
     yield view(dist, {"is_nccl_available": lambda: True}, is_user_code)
-    methods = {"__init__": _init_parallel, "__setstate__": _restore_parallel, "forward": forward}
+    methods = {
+        "__init__": _init_parallel,
+        "__setstate__": _restore_parallel,
+        "forward": forward,
+        "join_hook": _join_hook,
+    }
     yield from wrapping_changes(DistributedDataParallel, methods)
     yield from wrapping_changes(nn.SyncBatchNorm, {"forward": _sync_batch_norm})

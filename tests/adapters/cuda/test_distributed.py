@@ -66,3 +66,10 @@ def test_distributed_data_parallel_trains_as_its_module_does(group):
 def test_several_processes_are_refused_before_they_wait_for_each_other():
     with pytest.raises(NotImplementedError, match=r"several processes.*a Mac has one GPU"):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
+
+
+def test_join_has_nobody_to_wait_for(group):
+    model = DistributedDataParallel(nn.Linear(2, 1).cuda(), device_ids=[0])
+    with model.join():
+        model(torch.ones(3, 2)).sum().backward()
+    assert model.module.weight.grad.tolist() == [[3, 3]]
