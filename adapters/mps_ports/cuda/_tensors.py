@@ -14,7 +14,7 @@ from .._core.wrapping import Method
 from . import _upstream
 from ._devices import check_only_gpu, is_cuda, to_mps, with_mps_devices
 from ._emulation import is_user_code
-from ._float64 import rebuild_tensor, rounding
+from ._float64 import load_old_format, rebuild_tensor, rounding
 
 # Everything that creates a tensor and takes ``device``, by the module or class that holds it.
 FACTORIES: dict[Any, str] = {
@@ -90,7 +90,8 @@ def changes() -> Iterator[Change]:
     yield replace(torch, "Generator", stand_in_class(generator, build, lambda value: isinstance(value, generator)))
 
     yield wrap_function(torch.serialization, "default_restore_location", _restore_location)
-    yield from _upstream.REBUILD_TENSOR.wrap(rebuild_tensor)
+    if old_format := _upstream.LOAD_OLD_FORMAT.wrap(load_old_format):
+        yield from old_format + _upstream.REBUILD_TENSOR.wrap(rebuild_tensor)
     yield wrap_function(torch.UntypedStorage, "cuda", _storage_to_gpu)
     if hasattr(getattr(torch, "jit", None), "load"):
         yield wrap_function(torch.jit, "load", with_mps_devices)

@@ -45,6 +45,7 @@ DEVICE_CONTEXT_INIT = Private("torch.utils._device:DeviceContext.__init__", '"cu
 DEFAULT_GENERATOR = Private("torch.mps:_get_default_mps_generator", "torch.cuda's initial_seed and default_generators")
 LAZY_INIT = Private("torch.cuda:_lazy_init", "advice when a call fails for lack of CUDA")
 REBUILD_TENSOR = Private("torch._utils:_rebuild_tensor", "float64 in checkpoints")
+LOAD_OLD_FORMAT = Private("torch.serialization:_legacy_load", "float64 in checkpoints of the old format")
 TREE_MAP_ONLY = Private("torch.utils._pytree:tree_map_only", "DataParallel on mps")
 UNSCALE = Private("torch:_amp_foreach_non_finite_check_and_unscale_", "GradScaler on mps")
 INIT_SCALE = Private("torch.amp:GradScaler._lazy_init_scale_growth_tracker", "GradScaler on mps")

@@ -24,11 +24,15 @@ UPLOADS = [
     "torch.nn.ParameterList([torch.from_numpy(THIRDS)]).cuda()[0]",
     "torch.tensor(THIRDS + 0j, device='cuda').real",
     "torch.load(saved(torch.tensor([9, *THIRDS])[1:]), map_location='cuda')",
+    "torch.load(saved(torch.tensor([9, *THIRDS])[1:], is_zip=False), map_location='cuda')",
+    "torch.load(saved(torch.nn.Parameter(torch.tensor(THIRDS)), is_zip=False), map_location='cuda')",
+    "torch.tensor(list(THIRDS * 1j), device='cuda').imag",
+    "torch.tensor(data=THIRDS * 1j, device='cuda').imag",
 ]
 
 
-def saved(value):
-    torch.save(value, file := io.BytesIO())
+def saved(value, is_zip=True):
+    torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
     return io.BytesIO(file.getvalue())
 
 
