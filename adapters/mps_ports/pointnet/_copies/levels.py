@@ -24,6 +24,8 @@ _HELPERS = ("farthest_point_sample", "query_ball_point", "sample_and_group", "sa
 _EXAMPLE_POINTS, _EXAMPLE_GROUPS, _EXAMPLE_GROUP_SIZE = 24, 5, 6
 # It runs in float64, where the two sides differ by about 1e-13.
 _TOLERANCE = 1e-7
+# The gradient of the coordinates is summed in float32, where they differ by about 1e-7.
+_TOLERANCE_WITH_XYZ = 1e-4
 
 
 class _Scale(NamedTuple):
@@ -93,10 +95,22 @@ def _small_twin(module: nn.Module) -> Any:
     return twin
 
 
+@torch.no_grad()
+def _exaggerate(twin: nn.Module) -> None:
+    """Give each layer small and large outputs of both signs. A model's own weights can hide an edit such as ReLU6."""
+    for parameter in twin.parameters():
+        parameter.normal_(0, parameter[0].numel() ** -0.5)
+    for norm in twin.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.reset_running_stats()
+            if norm.bias is not None:
+                norm.bias.copy_(torch.linspace(4, -3, len(norm.bias)).sinh())
+
+
 def _check(module: nn.Module, read: Reader, stock: Method, dim: int, channels: int | None) -> None:
     """Compare the results, the gradients, the running statistics and the attributes that a call leaves behind."""
 
-    def results(forward: Method) -> list[Any]:
+    def results(forward: Method, is_extreme: bool) -> list[Any]:
         with torch.inference_mode(False), torch.enable_grad():
             twin = _small_twin(module)
             # The cloud is a little larger than the largest ball. A power of two keeps the distances exact.
@@ -105,17 +119,23 @@ def _check(module: nn.Module, read: Reader, stock: Method, dim: int, channels: i
             )
             xyz = (extent * example_clouds(2, _EXAMPLE_POINTS, dim)).transpose(1, 2)
             points = None if channels is None else example_clouds(2, channels, _EXAMPLE_POINTS).double()
-            leaves = [*twin.parameters(), *([] if points is None else [points.requires_grad_()])]
+            leaves: list[Tensor] = list(twin.parameters())
+            if is_extreme:
+                _exaggerate(twin)
+                points = None if points is None else (6 * points).sinh()
+                leaves.append(xyz.requires_grad_())
+            leaves += [] if points is None else [points.requires_grad_()]
             before = dict(vars(twin))
             centres, out = forward(twin, xyz, points)
-            gradients = torch.autograd.grad(out.sin().sum(), leaves)
+            gradients = torch.autograd.grad(out.sin().sum() + centres.sum(), leaves)
             changed = sum(name not in before or value is not before[name] for name, value in vars(twin).items())
         return [centres, out, gradients, list(twin.buffers()), changed, torch.rand(2)]
 
     def ours(twin: nn.Module, xyz: Tensor, points: Tensor | None) -> tuple[Tensor, Tensor]:
         return _run(read(twin), stock.__globals__, xyz, points)
 
-    require_parity(lambda: results(ours), lambda: results(stock), _TOLERANCE, CPU, floor=1)
+    require_parity(lambda: results(ours, False), lambda: results(stock, False), _TOLERANCE, CPU, floor=1)
+    require_parity(lambda: results(ours, True), lambda: results(stock, True), _TOLERANCE_WITH_XYZ, CPU, floor=1)
 
 
 def _forward(read: Reader, stock: Method, module: nn.Module, xyz: Tensor, points: Tensor | None) -> Any:
