@@ -61,8 +61,9 @@ class SparseMatrix(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         name = "matmul" if name in ("mm", "spmm", "_sparse_mm", "__matmul__") else name
-        if name in vars(cls) and isinstance(args[0], cls):
-            return getattr(args[0], name)(*args[1:], **(kwargs or {}))
+        if name in vars(cls) and args and isinstance(args[0], cls):
+            options = {"other" if key == "mat2" else key: value for key, value in (kwargs or {}).items()}
+            return getattr(args[0], name)(*args[1:], **options)
         return _on_the_cpu(func, args, kwargs or {})
 
     # What torch keeps in a tensor's own fields.
@@ -103,7 +104,11 @@ class SparseMatrix(Tensor):
 
     def _indices(self) -> Tensor:
         self._require(COO)
-        return torch.stack(self.entries[:2])
+        # As in torch, writing to the result changes the matrix.
+        with torch.inference_mode(False):
+            indices = torch.stack(self.entries[:2])
+            self.entries = indices[0], indices[1], self.entries[2]
+        return indices
 
     def _values(self) -> Tensor:
         return self.entries[2].detach()
@@ -203,7 +208,16 @@ class SparseMatrix(Tensor):
         return self._with_values(self._values())
 
     def clone(self) -> Tensor:  # type: ignore[override]
-        return self._with_values(self.entries[2].clone())
+        rows, columns, values = (part.clone() for part in self.entries)
+        return SparseMatrix((rows, columns, values), self.shape, self._layout, self._is_coalesced)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+        """Take another matrix's entries, as ``load_state_dict`` does for a buffer."""
+        if (other.layout, other.shape) != (self._layout, self.shape):
+            raise RuntimeError(f"Cannot copy a {other.layout} tensor of {tuple(other.shape)} into {self}.")
+        source: Any = other.to(self.device, self.dtype).clone()
+        self.entries, self._is_coalesced = source.entries, source._is_coalesced
+        return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         values = self.entries[2]

@@ -163,3 +163,19 @@ def test_cuda_means_mps_for_a_sparse_matrix_too(mps):
     with mps_ports.patch("cuda"):
         built = torch.sparse_coo_tensor([[0], [1]], [2.0], (3, 3), device="cuda")
         assert all(each.is_mps for each in (matrix.cuda(), matrix.to("cuda").cuda(), built))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_buffer_is_loaded_from_a_state_dict(mps, layout):
+    model, dense = torch.nn.Module(), torch.rand(3, 3).triu()
+    model.register_buffer("adjacency", torch.eye(3).to_sparse(layout=layout))
+    model.to(mps).load_state_dict({"adjacency": dense.to_sparse(layout=layout)})
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(torch.mm(model.adjacency, mat2=torch.eye(3, device=mps)).cpu(), dense)
+
+
+def test_writing_to_the_indices_changes_only_that_matrix(mps):
+    matrix = torch.eye(2).to_sparse().to(mps)
+    twin = matrix.clone()
+    matrix._indices()[1].zero_()
+    assert (matrix.to_dense().tolist(), twin.to_dense().tolist()) == ([[1, 0], [1, 0]], [[1, 0], [0, 1]])
