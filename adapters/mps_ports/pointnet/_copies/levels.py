@@ -98,8 +98,9 @@ def _small_twin(module: nn.Module) -> Any:
 @torch.no_grad()
 def _exaggerate(twin: nn.Module) -> None:
     """Give each layer small and large outputs of both signs. A model's own weights can hide an edit such as ReLU6."""
+    generator = torch.Generator().manual_seed(0)
     for parameter in twin.parameters():
-        parameter.normal_(0, parameter[0].numel() ** -0.5)
+        parameter.normal_(0, parameter[0].numel() ** -0.5, generator=generator)
     for norm in twin.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.reset_running_stats()
