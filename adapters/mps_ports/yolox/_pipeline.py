@@ -172,16 +172,17 @@ class Pipeline:
             frames: They are drawn in the caller's thread.
             is_live: Whether to draw no frame until the results of all earlier batches have been taken.
         """
-        remaining = ending_in_fault(frames)
-        if not is_live:
-            yield from self._run_in_threads(remaining)
-        elif self.batch_size == 1:
-            # One frame at a time leaves nothing for a thread to overlap.
-            while (yield from self._run(map(self._read, itertools.islice(remaining, 1)))):
-                pass
-        else:
-            while (yield from self._run_in_threads(itertools.islice(remaining, self.batch_size))):
-                pass
+        # A notebook keeps the traceback of an interrupt, which would keep a video's thread and file.
+        with contextlib.closing(ending_in_fault(frames)) as remaining:
+            if not is_live:
+                yield from self._run_in_threads(remaining)
+            elif self.batch_size == 1:
+                # One frame at a time leaves nothing for a thread to overlap.
+                while (yield from self._run(map(self._read, itertools.islice(remaining, 1)))):
+                    pass
+            else:
+                while (yield from self._run_in_threads(itertools.islice(remaining, self.batch_size))):
+                    pass
 
 
 def _must_finish_first(last: _Input | Fault) -> bool:

@@ -192,3 +192,13 @@ def test_a_stream_that_is_left_early_leaves_no_thread(detector, tmp_path):
     assert values(detector.stream(tmp_path / "a.avi")) == list(range(100, 200))
     assert values(itertools.islice(detector.stream(tmp_path / "a.avi", batch_size=2), 3)) == [100, 101, 102]
     assert threading.active_count() == before
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    # A notebook keeps the last traceback, as pytest does here.
+    detector.model.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        list(detector.stream(tmp_path / "a.avi"))
+    assert kept.tb is not None
+    assert threading.active_count() == before

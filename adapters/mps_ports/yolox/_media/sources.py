@@ -7,7 +7,7 @@ import glob
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
@@ -118,7 +118,7 @@ def _raise(error: Exception) -> np.ndarray:
     raise error
 
 
-def ending_in_fault(frames: Iterable[Frame], path: Path | None = None) -> Iterator[Frame]:
+def ending_in_fault(frames: Iterable[Frame], path: Path | None = None) -> Generator[Frame, None, None]:
     """Yield the frames. An error among them becomes a last frame that raises it, so that it comes in its turn."""
     try:
         yield from frames
@@ -155,8 +155,9 @@ def _video_frames(path: Path) -> Iterator[Frame]:
     """Yield the frames of a video, which a thread decodes ahead."""
     video = Video(path)
     ahead = min(_VIDEO_FRAMES_AHEAD, MAX_PIXELS_AHEAD // 2 // video.area)
-    for number, bgr in enumerate(iterate_ahead(video.bgr_frames(), ahead)):
-        yield Frame(functools.partial(cv2.cvtColor, bgr, cv2.COLOR_BGR2RGB), video.area, path, number)
+    with contextlib.closing(iterate_ahead(video.bgr_frames(), ahead)) as decoded:
+        for number, bgr in enumerate(decoded):
+            yield Frame(functools.partial(cv2.cvtColor, bgr, cv2.COLOR_BGR2RGB), video.area, path, number)
 
 
 def _frames_of_file(path: Path, only_one: bool) -> Iterator[Frame]:
