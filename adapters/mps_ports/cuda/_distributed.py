@@ -199,11 +199,7 @@ def changes() -> Iterator[Change]:
         if function := getattr(dist, name, None):
             yield rebind(function, wrap(function, wrapper))
     yield view(dist, {"is_nccl_available": lambda: True}, is_user_code)
-    methods = {
-        "__init__": _init_parallel,
-        "__setstate__": _restore_parallel,
-        "forward": forward,
-        "join_hook": _join_hook,
-    }
+    methods: dict[str, Method] = {"__init__": _init_parallel, "__setstate__": _restore_parallel}
+    methods |= {"forward": forward, "join_hook": _join_hook}
     yield from wrapping_changes(DistributedDataParallel, methods)
     yield from wrapping_changes(nn.SyncBatchNorm, {"forward": _sync_batch_norm})

@@ -211,7 +211,7 @@ class SparseMatrix(Tensor):
         rows, columns, values = (part.clone() for part in self.entries)
         return SparseMatrix((rows, columns, values), self.shape, self._layout, self._is_coalesced)
 
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """Take another matrix's entries, as ``load_state_dict`` does for a buffer."""
         if (other.layout, other.shape) != (self._layout, self.shape):
             raise RuntimeError(f"Cannot copy a {other.layout} tensor of {tuple(other.shape)} into {self}.")
