@@ -8,6 +8,7 @@ import types
 _MOVED = {
     "_patching": {"patch": "_core.patching:patch", "unpatch": "_core.patching:unpatch"},
     "_status": {"status": "_core.status:status", "Status": "_core.status:Status"},
+    "yolox._head": {"port": "yolox._model:port"},
     "careamics._port": {"port": "careamics._in_place:port"},
     # A trainer that has run holds these.
     "careamics._loading": {"Loader": "careamics._data.prefetch:PrefetchingLoader"},

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .._core.releases import warn_if_untested
 from ._compat import require_extra as require_extra
 from ._export import require_exporter as require_exporter
-from ._head import is_head as is_head
+from ._heads import is_head as is_head
 from ._model import port
 from ._postprocess import postprocess
 

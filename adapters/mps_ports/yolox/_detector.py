@@ -15,7 +15,7 @@ from .._core.device import default_device
 # Pickles of release 0.1.0 look for Detections in this module.
 from ._detections import Detections
 from ._export import export
-from ._head import is_head
+from ._heads import is_head
 from ._media import sources
 from ._media.images import FilePath, ImageSource
 from ._model import port

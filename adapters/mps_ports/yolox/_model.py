@@ -10,7 +10,7 @@ from .._core.networks.inference import Fuser, after_moving, is_on_gpu
 from .._core.ported import port_in_place
 from .._core.wrapping import Method, wrapped
 from ._blocks import fused_blocks
-from ._head import is_head, ported_methods
+from ._heads import is_head, ported_methods
 
 Model = TypeVar("Model", bound=nn.Module)
 

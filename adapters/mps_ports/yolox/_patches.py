@@ -7,7 +7,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._core.changes import LOCK, Change, change, replace, together
 from .._core.wrapping import with_subclasses
-from ._head import may_be_head, ported_methods
+from ._heads import may_be_head, ported_methods
 from ._model import may_be_model, model_methods
 from ._programs import program_changes
 
