@@ -66,8 +66,8 @@ def count() -> Iterator[dict[str, Counter[str]]]:
         - ``via_cpu``: operators that a Mac runs on the CPU.
         - ``shape``: launches of operators, named by the operator and its input shapes.
         - ``pattern``: operators and copies, named with each tensor's dtype and layout, as in
-          ``aten::mm.out(Float permuted, Float broadcast, *Float offset)``. A tensor that is not contiguous is
-          ``broadcast``, ``permuted`` or ``sliced``, and a star marks one that is written.
+            ``aten::mm.out(Float permuted, Float broadcast, *Float offset)``. A tensor that is not contiguous is
+            ``broadcast``, ``permuted`` or ``sliced``, and a star marks one that is written.
 
     Raises:
         RuntimeError: If the simulated device is not installed.
