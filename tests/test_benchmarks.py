@@ -188,5 +188,8 @@ def test_the_scripts_record_the_figures_of_the_tables(script, simulate, fix, tmp
     rows = script("_results").read(tmp_path / "figures.csv")
     assert all(math.isfinite(float(row.value)) for row in rows)
     tables = [block for block in script("report").BLOCKS.values() if isinstance(block, script("_tables").Table)]
-    measured = {table.benchmark for table in tables if table.command.startswith("bench_")}
+    # Someone else's program cannot be generated.
+    measured = {
+        each.benchmark for each in tables if each.command.startswith("bench_") and "CHECKOUT" not in each.command
+    }
     assert measured <= {row.benchmark for row in rows}

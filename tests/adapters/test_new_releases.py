@@ -72,7 +72,6 @@ def case(port, build, *edit):
         ),
         case("yolox", yolox, "yolox.models:YoloxHead.get_losses", "reg_weight = 5.0", "reg_weight = 4.0"),
         case("yolox", yolox, "yolox.models.network_blocks:BaseConv.forward", "self.conv(x)", "self.conv(x.abs())"),
-        case("yolox", predicting(yolox), "yolox.models:YoloxHead.decode_outputs", "+ grids", "+ grids + 0.5"),
     ],
 )
 def test_changed_code_fails_the_parity_check(mps, fix, monkeypatch, build, edit):
@@ -83,6 +82,20 @@ def test_changed_code_fails_the_parity_check(mps, fix, monkeypatch, build, edit)
     release(monkeypatch, *edit)
     with contextlib.ExitStack() as stack:
         assert_upstream_serves(build(stack), mps, "other results than upstream's code")
+
+
+@needs("yolox")
+def test_fused_inference_follows_changed_code(mps, fix, monkeypatch):
+    pytest.importorskip("yolox.config")
+    fix()
+    release(monkeypatch, "yolox.models:YoloxHead.decode_outputs", "+ grids", "+ grids + 0.5")
+    subject = yolox(None, predicts=True)
+    (actual, _), (expected, _) = (
+        outcome(subject, subject.port(copy.deepcopy(subject.stock)).to(mps)),
+        outcome(subject, subject.stock),
+    )
+    assert max(map(relative_error, actual, expected)) < TOLERANCE
+    assert not FALLBACKS
 
 
 @needs("pyg")
@@ -99,10 +112,11 @@ def test_pyg_without_its_private_names(mps, monkeypatch):
 @needs("yolox")
 @pytest.mark.parametrize("predicts", [False, True])
 def test_yolox_without_torchs_private_names(mps, monkeypatch, predicts):
-    missing = find_private("torch._C:_renamed")
-    monkeypatch.setattr("mps_ports.yolox._upstream.function_modes", missing)
-    monkeypatch.setattr("mps_ports.yolox._inference.prepared.count_dispatch_modes", missing)
-    assert_upstream_serves(yolox(None, predicts), mps, "lacks torch._C._renamed")
+    subject = yolox(None, predicts)
+    monkeypatch.setattr("mps_ports.yolox._upstream.function_modes", find_private("torch._C:_renamed"))
+    if predicts:
+        monkeypatch.delattr("torch._subclasses.fake_tensor.FakeTensorMode")
+    assert_upstream_serves(subject, mps, "lacks torch._")
 
 
 @needs("careamics")
@@ -125,4 +139,4 @@ def test_a_careamist_without_the_private_names_trains_and_predicts(fix, monkeypa
     monkeypatch.setattr(_upstream, "require_attributes", lambda target, *_: require_attributes(target, "_renamed"))
     careamist = train(CAREamistMPS(configuration(axes="YX"), work_dir=tmp_path, enable_progress_bar=False))
     assert careamist.predict(image(16, 16))[0][0].shape == (16, 16)
-    assert {"Checking the images", "Prediction"} <= {work for _, work in FALLBACKS}
+    assert {"Checking the images", "Planning the tiles"} <= {work for _, work in FALLBACKS}

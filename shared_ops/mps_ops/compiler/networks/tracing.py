@@ -261,10 +261,13 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], c
 
     The arguments and the errors are those of ``fuse_network``.
     """
-    from torch._subclasses import fake_tensor  # Its first use imports torch's compiler, which takes a second.
+    try:
+        from torch._subclasses import fake_tensor  # Its first use imports torch's compiler, which takes a second.
 
-    recorder = _Recorder(fake_tensor.FakeTensor)
-    modes = _without_error_logs(fake_tensor.__name__), fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        recorder = _Recorder(fake_tensor.FakeTensor)
+        modes = _without_error_logs(fake_tensor.__name__), fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    except (ImportError, AttributeError) as error:
+        raise NotTraceable("this release lacks torch._subclasses.fake_tensor's classes") from error
 
     def record() -> None:
         fakes = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in inputs]
