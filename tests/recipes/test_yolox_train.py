@@ -146,7 +146,8 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(train, simulate, monkeypa
 @pytest.mark.parametrize("release", ["2.7", "2.11", "2.16"])
 def test_every_release_with_mixup_and_changing_sizes(data, mps, simulate, fix, release):
     simulate(release)
-    fix(trained_conv2d="winograd")  # Its trial at the new size would wait for the device.
+    # A trial at the new size would wait for the device.
+    fix(trained_conv2d="winograd", conv_block="kernel", batch_norm_activation="kernel")
     settings = config.YoloxConfig("custom", num_classes=3, depth=0.33, width=0.125, input_size=(64, 64))
     settings.random_size = (3, 3)
     images = Images(shapes.Split(data, "val2017", "instances_val2017.json"), (64, 64), "val")
