@@ -22,7 +22,7 @@ WITH_CUDA, WITHOUT_CUDA = "MPS_PORTS_CUDA_FOR", "MPS_PORTS_NO_CUDA_FOR"
 _PACKAGES_WITHOUT_CUDA_EMULATION = frozenset(
     {
         *("torch", "functorch", "torchaudio", "torchvision", "torchmetrics", "triton"),
-        *("lightning_utilities", "pytorch_lightning", "pyro", "cell2location"),
+        *("lightning_utilities", "pytorch_lightning", "pyro", "scvi", "cell2location"),
         *("mps_ops", "mps_ports", "mps_recipes"),
     }
 )

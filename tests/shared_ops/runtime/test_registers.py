@@ -47,7 +47,8 @@ def registers(source):
         return cubin[start : cubin.index(0, start)].decode()
 
     sections = {text(headers[of_names][1] + name): (start, start + length) for name, start, length in headers}
-    (position, end), found = sections[".nv.info"], {}
+    # CUDA 12 leaves this section out of a library that has no kernel.
+    (position, end), found = sections.get(".nv.info", (0, 0)), {}
     while position < end:
         form, attribute, length = struct.unpack_from("<BBH", cubin, position)
         if attribute == REGISTER_COUNT:
