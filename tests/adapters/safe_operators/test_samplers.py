@@ -8,19 +8,12 @@ from torch.distributions import Beta, Dirichlet, Gamma, kl_divergence
 
 import mps_sim
 from helpers import relative_error, with_gradients
-from mps_ports._core.safe_operators import safe_operators
 
 DRAWS = 40_000
 # The tests here compute 20 p-values, so right samplers pass them all for all but one seed in 5,000.
 LEAST_P = 1e-5
 
-
-@pytest.fixture(autouse=True)
-def _supplied(simulate):
-    """Torch 2.7 lacks all of these operators."""
-    simulate("2.7")
-    with safe_operators():
-        yield
+pytestmark = pytest.mark.usefixtures("oldest_torch_with_cures")
 
 
 def fit(draws, law):

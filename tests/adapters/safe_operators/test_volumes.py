@@ -8,14 +8,8 @@ from hypothesis import strategies as st
 
 import mps_sim
 from helpers import with_gradients
-from mps_ports._core.safe_operators import safe_operators
 
-
-@pytest.fixture(autouse=True)
-def _oldest(simulate):
-    simulate("2.7")
-    with safe_operators():
-        yield
+pytestmark = pytest.mark.usefixtures("oldest_torch_with_cures")
 
 
 def triples(low, high):
