@@ -67,6 +67,7 @@ def _isolate():
     FALLBACKS.clear()
     FAST_PATHS.clear()
     CURES_USED.clear()
+    global_state.close_progress_bars()
     if leaks := global_state.restore(before):
         pytest.fail(f"The test left global state behind: {'; '.join(leaks)}.", pytrace=False)
 

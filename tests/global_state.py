@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 import mps_ports
 from mps_ports._core.patching import applied
@@ -58,6 +59,12 @@ _RESTORED = {
     "cuDNN's deterministic mode": _flag(torch.backends.cudnn, "deterministic"),
     "Lightning's seed": _variables(("PL_GLOBAL_SEED", "PL_SEED_WORKERS")),
 }
+
+
+def close_progress_bars():
+    """Close the bars that a framework left open as it failed. Later bars would be drawn on the lines below them."""
+    for bar in list(tqdm._instances):
+        bar.close()
 
 
 def read():

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._core.device import default_device, gpu_name
+from ._core.download import fetch
 from ._core.extras import require
 from ._core.files import staged
 from ._core.folders import first_few, is_system_file, walk
@@ -15,7 +16,17 @@ if TYPE_CHECKING:
     from ._core.images.pictures import open_pages as open_pages
     from ._core.images.stacks import open_stack as open_stack
 
-__all__ = ["default_device", "first_few", "gpu_name", "is_system_file", "require", "staged", "total_memory", "walk"]
+__all__ = [
+    "default_device",
+    "fetch",
+    "first_few",
+    "gpu_name",
+    "is_system_file",
+    "require",
+    "staged",
+    "total_memory",
+    "walk",
+]
 
 # The names that need an extra, each with its module.
 _IMAGE_NAMES = {"TiffForm": "form", "is_named_like_image": "pictures", "open_pages": "pictures", "open_stack": "stacks"}

@@ -1,5 +1,6 @@
 import hashlib
 import http.server
+import sys
 import threading
 
 import pytest
@@ -39,6 +40,14 @@ def test_a_bad_answer_is_not_kept_and_the_next_address_is_tried(address, tmp_pat
         download(bad, "--spatial", fallbacks=[f"{address}/refusing/slide.h5"])
     assert not list(tmp_path.iterdir())
     assert download(bad, "--spatial", fallbacks=[f"{address}/sound/slide.h5"]).read_bytes() == DATA
+
+
+def test_a_failed_download_leaves_no_bar_in_the_way_of_the_next(address, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    download(f"{address}/cut/first.h5", "--spatial", fallbacks=[f"{address}/sound/second.h5"])
+    # Below an open bar, tqdm draws by moving the cursor down and up again.
+    assert "second.h5:   0%" in (shown := capsys.readouterr().err)
+    assert "\x1b[A" not in shown
 
 
 def test_a_known_checksum_must_match(address):

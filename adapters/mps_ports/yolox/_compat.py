@@ -12,7 +12,7 @@ def require_extra() -> None:
         ModuleNotFoundError: If a package is missing, or if ``yolox`` comes from another distribution than
             pixeltable-yolox. The message gives the install command.
     """
-    require("yolox", "yolox", "cv2", "matplotlib", "pooch", "safetensors", "yaml")
+    require("yolox", "yolox", "cv2", "matplotlib", "pooch", "safetensors", "tqdm", "yaml")
     require("yolox", "imagecodecs", "PIL", "pillow_heif", "tifffile")
     if importlib.util.find_spec("yolox.config") is None:
         raise ModuleNotFoundError(

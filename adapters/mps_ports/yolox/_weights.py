@@ -3,18 +3,17 @@
 import os
 import pickle
 import re
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pooch
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from yolox.config import YoloxConfig
 from yolox.models import yolox as upstream
 
+from .._core.download import fetch
 from .._core.files import staged
 from ._model import port
 
@@ -54,11 +53,10 @@ def _download(name: str) -> Path:
     if path.exists():
         return path
     url = f"{_RELEASE_URL}/{path.name}"
-    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty())
     try:
         # We know no checksums for these files, so a download enters the cache only if it reads as YOLOX weights.
         with staged(path.parent) as scratch:
-            downloader(url, scratch / path.name, None)
+            fetch(url, scratch / path.name)
             read_checkpoint(scratch / path.name)
     except (OSError, ValueError) as error:
         raise OSError(

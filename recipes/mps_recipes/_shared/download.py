@@ -5,20 +5,19 @@ from pathlib import Path
 
 import pooch
 
+from mps_ports.support import fetch
+
 # pooch calls a processor with the file's path, the action that it took, and the Pooch object, if there is one.
 Processor = Callable[[str, str, pooch.Pooch | None], object]
-
-# Some servers, such as that of 10x Genomics, have refused Python's default user agent.
-_HEADERS = {"User-Agent": "mps-ports"}
 
 
 class _WebPageError(OSError):
     """A server answered with a web page, such as a network's login form, in place of the file."""
 
 
-def _fetch(url: str, path: str, owner: pooch.Pooch | None) -> None:
+def _fetch(url: str, path: str, _: pooch.Pooch | None) -> None:
     """Download to pooch's temporary file. With no checksum, whatever passes here stays in the cache for good."""
-    pooch.HTTPDownloader(progressbar=True, headers=_HEADERS)(url, path, owner)
+    fetch(url, path)
     with Path(path).open("rb") as file:
         if file.read(256).lstrip().lower().startswith((b"<!doctype html", b"<html")):
             raise _WebPageError

@@ -452,7 +452,7 @@ def test_a_download_shows_its_progress_on_a_terminal(server, weights, capsys, mo
     shutil.copy(weights, server.folder / "yolox_nano.pth")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     _weights.load_weights("yolox_nano")
-    assert "100%" in capsys.readouterr().err
+    assert "yolox_nano.pth:   0%" in capsys.readouterr().err
 
 
 def test_weights_that_were_downloaded_earlier_are_found(server, weights, tmp_path):
