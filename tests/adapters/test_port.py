@@ -4,10 +4,12 @@ import copy
 import functools
 import io
 import operator
+import os
 import pickle
 import random
+import sys
 import threading
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -167,6 +169,117 @@ def test_an_edit_inside_an_attribute_is_followed(mps, fix, x, fallbacks, edit):
     assert not fallbacks
 
 
+SCRIPT = """
+import logging, torch
+import gains
+GAIN, OPTIONS, FEATURES, CALLS, LOGGER = 1, {"gains": [1]}, [], 0, logging.getLogger("script")
+class Defaults:
+    gain = 1
+    @property
+    def current(self):
+        return GAIN
+DEFAULTS = Defaults()
+def gain():
+    LOGGER.debug("A logger is no reason to leave the network unfused.")
+    return GAIN
+def counter():
+    gain = 1
+    def advance():
+        nonlocal gain
+        gain += 1
+        return gain
+    return advance, lambda: gain
+advance, enclosed = counter()
+def imported():
+    from gains import GAIN
+    return GAIN
+def by_default(gains=[1]):
+    return gains[0]
+def count():
+    global CALLS
+    CALLS += 1
+    return CALLS
+def count_inside():
+    OPTIONS["gains"][0] += 1
+    return OPTIONS["gains"][0]
+TICKETS = iter(range(1, 100))
+class Script(Network):
+    gains = [1]
+    def factor(self, out):
+        return FACTOR
+    @torch.no_grad()
+    def forward(self, x):
+        out = super().forward(x)
+        return out * self.factor(out)
+"""
+
+
+def script_network(monkeypatch, factor):
+    """Return a user's script, and its network, which multiplies its result by the expression ``factor``."""
+    monkeypatch.setitem(sys.modules, "gains", gains := ModuleType("gains"))
+    gains.GAIN, script = 1, {"__name__": "script", "Network": Network}
+    exec(SCRIPT.replace("FACTOR", factor), script)
+    torch.manual_seed(0)
+    return script, script["Script"]().eval()
+
+
+@pytest.mark.parametrize(
+    ("factor", "edit"),
+    [
+        ("GAIN", "GAIN = 2"),
+        ("GAIN", "GAIN = torch.tensor(2.0)"),
+        ("gain()", "GAIN = 2"),
+        ("gain()", "gain = lambda: 2"),
+        ("sum(GAIN for _ in range(2))", "GAIN = 2"),
+        ("OPTIONS['gains'][-1]", "OPTIONS['gains'].append(2)"),
+        ("gains.GAIN", "gains.GAIN = 2"),
+        ("imported()", "gains.GAIN = 2"),
+        ("Defaults.gain", "Defaults.gain = 2"),
+        ("DEFAULTS.gain", "DEFAULTS.gain = 2"),
+        ("DEFAULTS.current", "GAIN = 2"),
+        ("enclosed()", "advance()"),
+        ("by_default()", "by_default.__defaults__[0][0] = 2"),
+        ("self.gains[0]", "Script.gains[0] = 2"),
+    ],
+)
+def test_a_variable_outside_the_network_is_followed(mps, fix, x, fallbacks, monkeypatch, factor, edit):
+    fix()
+    script, stock = script_network(monkeypatch, factor)
+    ported = mps_ports.port(copy.deepcopy(stock)).to(mps)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    before = stock(x)
+    exec(edit, script)
+    torch.testing.assert_close(stock(x), 2 * before)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert not fallbacks
+
+
+def test_a_variable_that_forward_does_not_name_causes_no_trace(mps, fix, x, monkeypatch):
+    fix()
+    script, stock = script_network(monkeypatch, "gain()")
+    worst_error(stock, ported := mps_ports.port(copy.deepcopy(stock)).to(mps), x, mps)
+    monkeypatch.setattr(graphs, "fuse_network", lambda *_: pytest.fail("It was traced again."))
+    exec("count(); count_inside(); advance(); factor = out = 3", script)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("factor", "words"),
+    [
+        ("count()", "changes CALLS"),
+        ("count_inside()", "changes OPTIONS"),
+        ("advance()", "changes gain"),
+        ("FEATURES.append(out) or len(FEATURES)", "changes FEATURES"),
+        ("next(TICKETS)", "names TICKETS, whose changes cannot be watched"),
+    ],
+)
+def test_a_network_that_changes_a_variable_does_so_once_a_call(mps, fix, x, fallbacks, monkeypatch, factor, words):
+    fix()
+    stock, ported = (script_network(monkeypatch, factor)[1] for _ in range(2))
+    assert worst_error(stock, mps_ports.port(ported).to(mps), x, mps) < TOLERANCE
+    assert words in fallbacks["port", "Inference with Script"][0]
+
+
 @pytest.mark.parametrize("is_read", [False, True])
 def test_an_attribute_that_cannot_be_watched_matters_only_if_it_is_read(mps, fix, x, fallbacks, is_read):
     fix()
@@ -260,8 +373,7 @@ def test_a_hook_is_called_and_the_other_parts_are_fused(mps, fix, x):
 
 def test_hidden_randomness_fails_the_parity_check(mps, fix, x, fallbacks):
     fix()
-    factors = iter(range(1, 100))
-    ported = pair(mps, lambda _, out: out * next(factors))[1]
+    ported = pair(mps, lambda _, out: out * int.from_bytes(os.urandom(4)))[1]
     with torch.no_grad():
         assert not torch.equal(ported(x.to(mps)), ported(x.to(mps)))
     assert fallbacks[WORK] == ["it gives other results than upstream's code"]

@@ -117,7 +117,10 @@ class _Effects:
             table.update(old)
         snapshot, state = self._watchers.pop()
         is_changed = not (snapshot.is_current() and state.is_current(self._modules[0]))
-        if not all(isinstance(leaf, PLAIN) for leaf in tree_leaves([value for *_, value in self.attributes])):
+        if names := state.outer.changed_names():
+            state.outer.restore()
+            self.attributes, self.fault = [], f"its forward pass changes {names[0]}"
+        elif not all(isinstance(leaf, PLAIN) for leaf in tree_leaves([value for *_, value in self.attributes])):
             self.attributes, self.fault = [], "it keeps a tensor or another object from its forward pass"
         elif is_changed:
             self.fault = "its forward pass changes it"
@@ -212,6 +215,8 @@ def checked_graph(
         prepare(twin := stock_copy(model, dtype, unread if dtype else unread | state.tensors))
         return twin
 
+    if names := state.outer.unwatched:
+        raise NotCovered(f"its code names {names[0]}, whose changes cannot be watched")
     try:
         twin = copy(None)
     except Exception as error:  # An attribute may be of any kind.

@@ -70,7 +70,7 @@ class _Graphs:
         return tuple, ()
 
     def is_current(self, model: nn.Module) -> bool:
-        return self._snapshot.is_current() and self._state.is_current(model)
+        return self._snapshot.is_current() and self._state.is_current(model) and not self._state.outer.changed_names()
 
     def _make(self, model: nn.Module, arguments: Values, prepare: Prepare) -> Graph | str:
         try:

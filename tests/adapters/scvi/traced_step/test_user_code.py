@@ -144,20 +144,23 @@ def test_a_callbacks_edit_inside_an_attribute_leads_to_a_new_trace(both, replays
 
 
 class Settings:
-    pass
+    gain = 1
 
 
-@pytest.mark.parametrize("place", ["a global", "a closure", "an object"])
+@pytest.mark.parametrize("place", ["a global", "a closure", "an object", "a class"])
 def test_a_callbacks_edit_of_a_variable_leads_to_a_new_trace(both, replays, monkeypatch, place):
     local, settings = 1, Settings()
 
     def follow_the_epoch(trainer, _):
         nonlocal local
-        scales = {"a global": 1, "a closure": 1, "an object": 1, place: 1 + trainer.current_epoch}
+        scales = {"a global": 1, "a closure": 1, "an object": 1, "a class": 1, place: 1 + trainer.current_epoch}
         local, settings.scale = scales["a closure"], scales["an object"]
+        monkeypatch.setattr(Settings, "gain", scales["a class"])
         monkeypatch.setitem(globals(), "SCALE", scales["a global"])
 
-    plan = with_plan(lambda _, loss: loss if SCALE * local * settings.scale == 1 else loss.mul(1).mul_(2))
+    plan = with_plan(
+        lambda _, loss: loss if SCALE * local * settings.scale * Settings.gain == 1 else loss.mul(1).mul_(2)
+    )
     both(edit=plan, callbacks=lambda: [LambdaCallback(on_train_epoch_start=follow_the_epoch)])
     assert (len(set(replays)), FALLBACKS) == (2, {})
 

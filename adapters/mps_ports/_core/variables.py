@@ -1,0 +1,174 @@
+"""Find the variables outside a model that its code names. A trace takes their values as fixed, so they are watched."""
+
+import dis
+import functools
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterable
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+# The code of these packages is not followed, even where a model inherits from one of their classes.
+_FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "pyro", "scvi", "cell2location"}
+_NOT_FOLLOWED = {*_FRAMEWORKS, "mps_ops", "mps_ports", *sys.stdlib_module_names} - {"__main__"}
+# The attributes in which decorators, methods and properties keep their function.
+_INNER_FUNCTIONS = ("__wrapped__", "__func__", "fget", "func")
+
+
+def is_plain(value: object) -> bool:
+    """Return whether a value is a number, text or None."""
+    return value is None or isinstance(value, str | numbers.Number)
+
+
+def is_same(one: object, other: object) -> bool:
+    """Return whether two values are one object, or are plain and equal."""
+    return one is other or (is_plain(one) and is_plain(other) and one == other)
+
+
+class Variable(NamedTuple):
+    """A place that holds a value, and the value that it held when it was found."""
+
+    name: str
+    read: Callable[[], object]
+    saved: object
+    restore: Callable[[], object]
+
+    def has_changed(self) -> bool:
+        return not is_same(self.read(), self.saved)
+
+
+class Container:
+    """A dictionary, list or set, with a shallow copy from which it can be restored."""
+
+    def __init__(self, name: str, live: Any, ignored: Collection[str] = ()) -> None:
+        self.name, self.live, self.ignored = name, live, set(ignored)
+        self.saved = self._read()
+
+    def _read(self) -> dict[Any, Any]:
+        if isinstance(self.live, dict):
+            return {key: value for key, value in self.live.items() if key not in self.ignored}
+        return dict(enumerate(self.live))
+
+    def changed_keys(self) -> list[Any]:
+        now, saved = self._read(), self.saved
+        if now.keys() == saved.keys() and all(map(operator.is_, now.values(), saved.values())):
+            return []
+        return [key for key in now | saved if not (key in now and key in saved and is_same(now[key], saved[key]))]
+
+    def restore(self) -> None:
+        if not self.changed_keys():
+            return
+        if isinstance(self.live, dict):
+            for key in self._read().keys() - self.saved.keys():
+                del self.live[key]
+            self.live.update(self.saved)
+        else:
+            self.live.clear()
+            (self.live.update if isinstance(self.live, set) else self.live.extend)(self.saved.values())
+
+
+def _entry(table: Any, name: str, write: Callable[[str, object], None]) -> Variable:
+    read = functools.partial(table.get, name)
+    return Variable(name, read, read(), functools.partial(write, name, read()))
+
+
+def _cell(name: str, cell: CellType) -> Variable:
+    def read() -> object:
+        try:
+            return cell.cell_contents
+        except ValueError:  # The variable has no value yet.
+            return None
+
+    return Variable(name, read, read(), functools.partial(setattr, cell, "cell_contents", read()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: CodeType) -> frozenset[tuple[str, str]]:
+    """Return each name that some code uses, also in its inner functions, with the instruction that uses it."""
+    own = {(each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname}
+    return frozenset(own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
+
+
+def home(value: object) -> str:
+    """Return the name of the module in which a function, a class or an object's class was written."""
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__", ""))
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return str((value if isinstance(value, type) else type(value)).__module__)
+
+
+class VariableFinder:
+    """Follows code by the names in it, without running it.
+
+    It finds globals, the variables of closures, default arguments, and the attributes of classes and Python modules.
+    It follows the user's own code and that of the model's package, and no other installed library's.
+
+    Args:
+        classes: The classes of the model's parts.
+        names: The methods with which the code starts, in any class that it meets.
+    """
+
+    def __init__(self, classes: Iterable[type], names: Iterable[str] = ()) -> None:
+        self._authors = {home(base).partition(".")[0] for kind in classes for base in kind.__mro__}
+        self._names, self._owners = set(names), list[Any]()
+        # What has been followed, by its ``id``, and the globals that have been found, by their table's ``id``.
+        self._seen: dict[int, object] = {}
+        self._globals: set[tuple[int, str]] = set()
+
+    def is_followed(self, value: object) -> bool:
+        """Return whether a function, a class, an object's class or a Python module is among the code to follow."""
+        package = (name := home(value)).partition(".")[0]
+        if package in _NOT_FOLLOWED:
+            return False
+        file = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
+        return package in self._authors or not ("site-packages" in file or "dist-packages" in file)
+
+    def _attributes(self, owners: Iterable[Any], names: Collection[str]) -> list[Variable]:
+        return [
+            _entry(vars(owner), name, functools.partial(setattr, owner))
+            for owner in owners
+            for name in sorted(vars(owner).keys() & names)
+        ]
+
+    def _of_function(self, function: FunctionType) -> list[Variable]:
+        found = list(map(_cell, function.__code__.co_freevars, function.__closure__ or ()))
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if not is_plain(default):
+                found.append(_cell(f"a default argument of {function.__name__}", CellType(default)))
+        table, attributes = function.__globals__, set[str]()
+        for instruction, name in sorted(_names(function.__code__)):
+            if instruction == "IMPORT_NAME":
+                found += self.follow(sys.modules.get(name)) + self.follow(sys.modules.get(name.partition(".")[0]))
+            elif not instruction.endswith("_GLOBAL"):
+                attributes.add(name)
+            elif name in table and (id(table), name) not in self._globals:
+                self._globals.add((id(table), name))
+                found.append(_entry(table, name, table.__setitem__))
+        attributes -= self._names
+        self._names |= attributes
+        return found + self._attributes(self._owners, attributes)
+
+    def follow(self, value: Any) -> list[Variable]:
+        """Return the new variables that a function, a class or a Python module leads to.
+
+        The caller looks inside their values, and passes on what it meets there.
+        """
+        is_owner = isinstance(value, type | ModuleType)
+        if not (is_owner or callable(value) or hasattr(type(value), "__get__")) or id(value) in self._seen:
+            return []
+        self._seen[id(value)] = value
+        if is_owner:
+            inner = list(value.__bases__) if isinstance(value, type) else []
+        else:
+            # Asking the object itself could run the user's ``__getattr__``.
+            own = getattr(value, "__dict__", {})
+            inner = [getattr(value, name) for name in _INNER_FUNCTIONS if name in own or hasattr(type(value), name)]
+        found = [variable for each in inner for variable in self.follow(each)]
+        if isinstance(value, FunctionType) and self.is_followed(value):
+            found += self._of_function(value)
+        elif is_owner and self.is_followed(value):
+            self._owners.append(value)
+            found += self._attributes([value], self._names)
+        return found
