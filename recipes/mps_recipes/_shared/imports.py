@@ -1,9 +1,17 @@
 """Import the frameworks without the garbage collector's repeated passes over them."""
 
+import atexit
 import contextlib
 import gc
 import sys
 from collections.abc import Iterator
+
+
+@atexit.register
+def _let_triton_be_freed() -> None:
+    """Triton, which torch brings on Linux, prints pages about leaks if its objects outlive Python."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 @contextlib.contextmanager

@@ -15,11 +15,13 @@ from tqdm import tqdm
 def quiet_frameworks() -> Iterator[None]:
     """Hide the frameworks' log messages and progress bars inside the block, and restore every setting afterwards.
 
-    Errors and warnings still show, including those about a fallback. The exception is Lightning's warnings, which
-    advise on data loaders and loggers that the user of a recipe cannot change.
+    Errors and warnings still show, including those about a fallback. The exceptions are about what the user of a
+    recipe cannot change: Lightning's advice on data loaders and loggers, and scanpy's new names for its arguments.
     """
     with _without_info_logs(), _one_bar_on_a_terminal(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
+        # scanpy 1.13 asks for names that 1.12 lacks.
+        warnings.filterwarnings("ignore", r"The argument \w+ is deprecated", FutureWarning, r"mps_recipes\.")
         yield
 
 
