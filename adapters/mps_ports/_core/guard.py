@@ -214,10 +214,3 @@ class Snapshot:
         except (RuntimeError, ValueError):  # A tensor or an array has taken the place of another value.
             return False
         return is_same and all(map(operator.is_, contents, self._contents)) and self._read_state() == self._state
-
-
-def common_size(size: Any) -> Any:
-    """Return the one number that a layer's size, stride or scale has along all axes, or None if they differ."""
-    # In torch 2.7, torch.compile cannot follow a union of types.
-    sizes = set(size) if isinstance(size, (tuple, list)) else {size}
-    return sizes.pop() if len(sizes) == 1 else None

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from mps_ops.images import prefers_winograd, winograd
+from mps_ops.layer_settings import common_size, is_doubling, per_axis, square_pooling
 from mps_ops.volumes import autotuned_conv3d, conv_transpose3d, is_faster_flat, max_pool3d, upsample_trilinear3d
 
 from ..fallback import NotCovered, report_fallback, report_fast_path, require_covered
-from ..guard import CONV_METHODS, common_size, is_original, require_stock, why_not_stock
+from ..guard import CONV_METHODS, is_original, require_stock, why_not_stock
 from ..ported import Ported, port_in_place, upstream_class
 from ..wrapping import Method, wrapped
 
@@ -42,16 +43,11 @@ def _with_contiguous_input(
     return upstream(layer, input.contiguous() if input.is_mps else input, *more, **options)
 
 
-def _triple(setting: Any) -> tuple[int, ...]:
-    """Return a setting for each axis. A program may have replaced torch's tuple by one number."""
-    return (setting,) * 3 if isinstance(setting, int) else tuple(setting)
-
-
 def _padding(layer: nn.Conv2d | nn.Conv3d) -> tuple[int, ...]:
     """Return the zeros at both ends of each axis, for a layer that may give them as "same" or "valid"."""
     if isinstance(layer.padding, str):
         return tuple(side // 2 if layer.padding == "same" else 0 for side in layer.weight.shape[2:])
-    return _triple(layer.padding)
+    return per_axis(layer.padding, layer.weight.dim() - 2)
 
 
 def _convolve_2d(upstream: Method, layer: nn.Conv2d, input: Tensor) -> Tensor:
@@ -65,13 +61,13 @@ def _convolve_2d(upstream: Method, layer: nn.Conv2d, input: Tensor) -> Tensor:
 
 
 def _convolve(upstream: Method, layer: nn.Conv3d, x: Tensor) -> Tensor:
-    return autotuned_conv3d(x, layer.weight, layer.bias, _triple(layer.stride), _padding(layer), layer.groups)
+    return autotuned_conv3d(x, layer.weight, layer.bias, per_axis(layer.stride), _padding(layer), layer.groups)
 
 
 def _convolve_transposed(
     upstream: Method, layer: nn.ConvTranspose3d, input: Tensor, output_size: list[int] | None = None
 ) -> Tensor:
-    stride, padding, output_padding = _triple(layer.stride), _triple(layer.padding), _triple(layer.output_padding)
+    stride, padding, output_padding = per_axis(layer.stride), per_axis(layer.padding), per_axis(layer.output_padding)
     if output_size is not None:
         sides = zip(output_size[-3:], input.shape[-3:], stride, padding, layer.weight.shape[2:], strict=True)
         output_padding = tuple(size - (side - 1) * step + 2 * pad - taps for size, side, step, pad, taps in sides)
@@ -94,7 +90,7 @@ def _check_input_dim(upstream: Method, layer: nn.BatchNorm3d, x: Tensor) -> None
 
 
 def _pool(upstream: Method, layer: nn.MaxPool3d, x: Tensor) -> Tensor:
-    return max_pool3d(x, common_size(layer.kernel_size), common_size(layer.stride))
+    return max_pool3d(x, common_size(layer.kernel_size), common_size(layer.stride or layer.kernel_size))
 
 
 def _upsample(upstream: Method, layer: nn.Upsample, x: Tensor) -> Tensor:
@@ -104,25 +100,17 @@ def _upsample(upstream: Method, layer: nn.Upsample, x: Tensor) -> Tensor:
     return upsample_trilinear3d(x)
 
 
-def is_doubling(layer: Any) -> bool:
-    """Return whether an ``Upsample`` interpolates linearly to twice the size."""
-    is_linear = layer.mode in ("bilinear", "trilinear") and not layer.align_corners
-    return is_linear and layer.size is None and common_size(layer.scale_factor) == 2
-
-
 def _has_covered_settings(layer: Any) -> bool:
     """Return whether our ops compute a layer with the settings that it has now."""
     if isinstance(layer, (nn.Conv3d, nn.ConvTranspose3d)):
         pads_unevenly = layer.padding == "same" and any(side % 2 == 0 for side in layer.weight.shape[2:])
         return layer.padding_mode == "zeros" and common_size(layer.dilation) == 1 and not pads_unevenly
     if isinstance(layer, nn.MaxPool3d):
-        is_cubic = common_size(layer.kernel_size) is not None and common_size(layer.stride) is not None
-        is_dense = common_size(layer.padding) == 0 and common_size(layer.dilation) == 1
-        return is_cubic and is_dense and not layer.return_indices and not layer.ceil_mode
+        pooling = square_pooling(3, layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
+        return pooling is not None and not layer.return_indices
     if isinstance(layer, nn.Upsample):
-        if layer.mode == "nearest":
-            return layer.size is None and layer.align_corners is None and common_size(layer.scale_factor) == 2
-        return layer.mode == "trilinear" and is_doubling(layer)
+        has_known_mode = layer.mode == "trilinear" or (layer.mode == "nearest" and layer.align_corners is None)
+        return has_known_mode and is_doubling(layer.size, layer.scale_factor, layer.align_corners)
     return not getattr(layer, "ceil_mode", False)
 
 

@@ -9,12 +9,12 @@ from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch.nn import functional
 
+from mps_ops.layer_settings import per_axis
 from mps_ops.volumes import conv_transpose3d
 
 _UNSAFE_BATCH = 65_536
 _BORDER, _BICUBIC = 1, 2
 
-Triple = tuple[int, int, int]
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -53,13 +53,7 @@ def is_half_transposed_3d(x: Tensor, *args: Any) -> bool:
     return x.dim() == 5 and x.element_size() == 2 and next(value for value in args if isinstance(value, bool))
 
 
-def three(values: Sequence[int]) -> Triple:
-    """Return a setting for each axis of a volume. torch takes one value for all three."""
-    depth, height, width = [*values] * (3 if len(values) == 1 else 1)
-    return depth, height, width
-
-
-def _dilated(weight: Tensor, dilation: Triple, extra: Triple) -> Tensor:
+def _dilated(weight: Tensor, dilation: Sequence[int], extra: Sequence[int]) -> Tensor:
     """Put zeros between the taps, and ``extra`` zeros after the last."""
     sides = [(side - 1) * step + 1 for side, step in zip(weight.shape[2:], dilation, strict=True)]
     spread = weight.new_zeros(*weight.shape[:2], *(side + more for side, more in zip(sides, extra, strict=True)))
@@ -68,7 +62,7 @@ def _dilated(weight: Tensor, dilation: Triple, extra: Triple) -> Tensor:
 
 
 def transposed_3d(_: OpOverload, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    stride, padding, dilation, output_padding = (three(settings[place]) for place in (0, 1, 2, 4))
+    stride, padding, dilation, output_padding = (per_axis(settings[place]) for place in (0, 1, 2, 4))
     if dilation != (1, 1, 1):
         # Without the dilation, torch would refuse an output padding as large as the stride.
         weight, output_padding = _dilated(weight, dilation, output_padding), (0, 0, 0)
@@ -79,7 +73,7 @@ def transposed_3d_backward(op: OpOverload, grad: Tensor, x: Tensor, weight: Tens
     """These are an ordinary convolution, and its weight's gradient with the input and the output swapped."""
     _bias_shape, stride, padding, dilation, _transposed, _output_padding, groups, wanted = settings
     grad, grad_x, grad_weight = grad.contiguous(), None, None
-    sides = zip(grad.shape[2:], weight.shape[2:], three(stride), three(padding), three(dilation), strict=True)
+    sides = zip(grad.shape[2:], weight.shape[2:], per_axis(stride), per_axis(padding), per_axis(dilation), strict=True)
     # With an output padding of a whole stride or more, the ordinary convolution gives more voxels than x has.
     full = [(side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in sides]
     if wanted[0]:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 import mps_ops
+from mps_ops.layer_settings import is_doubling, per_axis, square_pooling
 
-from .convolutions import three
 from .dispatcher import Kernel
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ def _averaging(
 ) -> list[Windows]:
     windows: list[Windows] = []
     for length, count, taps, step, pad in zip(
-        sides, out_sides, three(size), three(stride or size), three(padding), strict=True
+        sides, out_sides, per_axis(size), per_axis(stride or size), per_axis(padding), strict=True
     ):
         index, is_inside = _sliding(length, count, taps, step, pad)
         counted = (index < length + pad if count_include_pad else is_inside).sum(1, keepdim=True)
@@ -152,7 +152,7 @@ def max_pool3d_with_indices(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     sides = x.shape[-3:], _checked_shape(op, x, size, stride, padding, dilation, ceil_mode)[-3:]
-    axes = zip(*sides, three(size), three(stride or size), three(padding), three(dilation), strict=True)
+    axes = zip(*sides, per_axis(size), per_axis(stride or size), per_axis(padding), per_axis(dilation), strict=True)
     return _maxima(x, [_clipped(*_sliding(*axis), 1) for axis in axes])
 
 
@@ -223,9 +223,9 @@ def decomposed(op: OpOverload, *args: Any) -> Tensor:
 
 def max_pool3d(op: OpOverload, x: Tensor, size: Sequence[int], stride: Sequence[int] = (), *settings: Any) -> Tensor:
     """Use our kernel for cubes without padding, which is what U-Nets have."""
-    is_plain = len(set(size)) == len(set(stride or size)) == 1 and not settings and x.is_floating_point()
-    if is_plain and x.dim() == 5 and 0 < size[0] <= min(x.shape[2:]):
-        return mps_ops.max_pool3d(x, size[0], (stride or size)[0])
+    pooling = square_pooling(3, size, stride, *settings)
+    if pooling and x.is_floating_point() and x.dim() == 5 and 0 < pooling[0] <= min(x.shape[2:]):
+        return mps_ops.max_pool3d(x, *pooling[:2])
     return op.decompose(x, size, stride, *settings)
 
 
@@ -233,7 +233,7 @@ def upsample_trilinear3d(
     op: OpOverload, x: Tensor, out_sides: Sequence[int] | None, align_corners: bool, scales: Sequence[float] | None
 ) -> Tensor:
     """Use our kernel for a factor of two."""
-    is_doubled = scales == [2, 2, 2] if out_sides is None else list(out_sides) == [2 * side for side in x.shape[2:]]
-    if is_doubled and not align_corners and x.dim() == 5 and x.is_floating_point() and x.numel():
+    is_doubled = is_doubling(out_sides, scales, align_corners, x.shape[2:])
+    if is_doubled and x.dim() == 5 and x.is_floating_point() and x.numel():
         return mps_ops.upsample_trilinear3d(x)
     return op.decompose(x, out_sides, align_corners, scales)

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from ..._core.guard import CONV_METHODS, common_size, why_not_stock
+from mps_ops.layer_settings import common_size, is_doubling
+
+from ..._core.guard import CONV_METHODS, why_not_stock
 from ..._core.ported import Ported
 
 
@@ -14,6 +16,12 @@ def is_same_convolution(layer: Any, side: int) -> bool:
         return False
     settings = layer.weight.shape[2:], layer.padding, layer.stride, layer.dilation
     return list(map(common_size, settings)) == [side, side // 2, 1, 1]
+
+
+def is_linear_doubling(upsample: Any) -> bool:
+    """Return whether an ``Upsample`` interpolates linearly to twice the size."""
+    is_linear = upsample.mode in ("bilinear", "trilinear")
+    return is_linear and is_doubling(upsample.size, upsample.scale_factor, upsample.align_corners)
 
 
 def is_ported_3x3x3(conv: Any) -> bool:

@@ -12,13 +12,12 @@ from mps_ops.volumes import conv_before_upsample, prefers_conv_before_upsample
 
 from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
 from ..._core.guard import has_global_hooks, has_hooks, is_original, require_stock, why_not_stock
-from ..._core.networks.layers import is_doubling
 from ..._core.parity import check_once, require_parity
 from ..._core.ported import Ported, upstream_class
 from ..._core.wrapping import Method
 from .._compat import CONV_BLOCK
 from .._upstream import INTERLEAVE, interleave
-from .blocks import is_ported_3x3x3
+from .blocks import is_linear_doubling, is_ported_3x3x3
 
 _WORK = "The UNet's decoder"
 
@@ -34,9 +33,9 @@ def _should_conv_first(decoder: Any, upsample: Any, block: Any, features: Tensor
         report_fallback("careamics", _WORK, reason)
         return False
     conv = block.conv1
-    is_covered = is_doubling(upsample) and upsample.mode == "trilinear" and is_ported_3x3x3(conv) and conv.groups == 1
+    is_trilinear = is_linear_doubling(upsample) and upsample.mode == "trilinear"
     if (
-        not is_covered
+        not (is_trilinear and is_ported_3x3x3(conv) and conv.groups == 1)
         or has_hooks(conv, backward)
         or not prefers_conv_before_upsample(features, conv.weight, conv.bias)
     ):

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from careamics.models.unet import UNet
 from torch import Tensor, nn
 
-from ..._core.guard import common_size, why_not_stock
-from ..._core.networks.layers import is_doubling
+from mps_ops.layer_settings import common_size
+
+from ..._core.guard import why_not_stock
 from .._compat import CONV_BLOCK, MAX_BLUR_POOL, UNET_DECODERS, UNET_ENCODERS
-from .blocks import is_same_convolution
+from .blocks import is_linear_doubling, is_same_convolution
 
 if TYPE_CHECKING:
     from careamics.models.unet.layers import Conv_Block
@@ -107,7 +108,7 @@ def has_known_geometry(network: Any) -> bool:
         len(down) == len(up)
         and all(map(_is_known_block, conv_blocks(network)))
         and all(_is_known_pooling(pool, network.decoder.n2v2) for pool in down[1::2])
-        and all(_is_stock(upsample, nn.Upsample) and is_doubling(upsample) for upsample in up[::2])
+        and all(_is_stock(upsample, nn.Upsample) and is_linear_doubling(upsample) for upsample in up[::2])
         and is_same_convolution(network.final_conv, 1)
     )
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ...images import Epilogue, GroupNorm, apply_epilogue, group_norm, max_pool2d, pyramid_pool, upsample
+from ...layer_settings import is_doubling, per_axis, square_pooling
 from ...volumes import max_pool3d, upsample_and_convolve, upsample_trilinear3d
 from .layers import Convolution, Geometry, Sizes, convolve, convolve_separable
 from .tracing import CONVOLUTIONS, Trace, arguments_of
@@ -39,11 +40,6 @@ def _arguments(node: Node) -> dict[str, Any]:
 
 def _value(node: Any) -> Any:
     return node.meta.get("value") if isinstance(node, fx.Node) else None
-
-
-def _sizes(setting: Sequence[int], axes: int) -> Sizes:
-    """Return a number for each axis, given one for all or one for each."""
-    return tuple(setting) * (axes // len(setting))
 
 
 def _is_batch(node: Any) -> bool:
@@ -95,35 +91,32 @@ def _geometry(node: Node) -> Geometry | None:
     """Return a convolution's settings, or None if it pads one end more than the other."""
     arguments = _arguments(node)
     window = tuple(_value(arguments["weight"]).shape[2:])
-    stride, dilation = (_sizes(arguments[name], len(window)) for name in ("stride", "dilation"))
+    stride, dilation = (per_axis(arguments[name], len(window)) for name in ("stride", "dilation"))
     if isinstance(padding := arguments["padding"], str):
         margins = [step * (side - 1) * (padding == "same") for step, side in zip(dilation, window, strict=True)]
         if any(margin % 2 for margin in margins):
             return None
         padding = [margin // 2 for margin in margins]
-    output_padding = _sizes(arguments["output_padding"], len(window)) if "output_padding" in arguments else None
-    return Geometry(window, stride, _sizes(padding, len(window)), dilation, arguments["groups"], output_padding)
+    output_padding = per_axis(arguments["output_padding"], len(window)) if "output_padding" in arguments else None
+    return Geometry(window, stride, per_axis(padding, len(window)), dilation, arguments["groups"], output_padding)
 
 
 def _square_pooling(node: Node) -> Sizes | None:
-    """Return the window, stride and padding of a max pooling that treats all axes alike, or None."""
+    """Return the window, stride and padding of a max pooling that our kernels cover, or None."""
     if _packet(node) not in (aten.max_pool2d, aten.max_pool3d) or not _is_batch(node.args[0]):
         return None
     pool, axes = _arguments(node), 2 if _packet(node) is aten.max_pool2d else 3
-    settings = pool["kernel_size"], pool["stride"] or pool["kernel_size"], pool["padding"]
-    is_covered = set(pool["dilation"]) == {1} and not pool["ceil_mode"] and _value(node).dim() == 2 + axes
-    is_square = all(len(set(each)) == 1 for each in settings) and _value(node).is_contiguous()
-    return tuple(each[0] for each in settings) if is_covered and is_square else None
+    del pool["self"]
+    return square_pooling(axes, **pool) if _value(node).dim() == 2 + axes and _value(node).is_contiguous() else None
 
 
 def _is_doubling(node: Node) -> bool:
     if _packet(node) not in _UPSAMPLINGS or not _is_batch(node.args[0]) or not _value(node).is_contiguous():
         return False
     arguments, sides = _arguments(node), _value(node.args[0]).shape[2:]
-    scales = [arguments.get(name) for name in ("scales_d", "scales_h", "scales_w")]
-    has_other_scale = not {*scales, *(arguments.get("scale_factors") or ())} <= {None, 2}
-    is_double = _value(node).shape[2:] == tuple(2 * side for side in sides)
-    return is_double and not has_other_scale and not arguments.get("align_corners")
+    scales = [scale for name in ("scales_d", "scales_h", "scales_w") if (scale := arguments.get(name))]
+    scale_factor = scales or arguments.get("scale_factors")
+    return is_doubling(_value(node).shape[2:], scale_factor, arguments.get("align_corners"), sides)
 
 
 class _Rewriter:
@@ -280,7 +273,7 @@ class _Rewriter:
             if pooling := _square_pooling(node):
                 if _packet(node) is aten.max_pool2d:
                     self._replace([node], max_pool2d, node.args[0], *pooling)
-                elif not pooling[2]:
+                else:
                     self._replace([node], max_pool3d, node.args[0], *pooling[:2])
             elif _is_doubling(node):
                 if _packet(node) is aten.upsample_trilinear3d:
