@@ -16,7 +16,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -26,6 +25,8 @@ import mps_ports
 import mps_sim
 import subjects
 from mps_ops.runtime import registry
+
+pd = pytest.importorskip("pandas")
 
 LIST = Path(__file__).with_name("operator_patterns.txt")
 HEADER = """\

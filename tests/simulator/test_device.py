@@ -159,6 +159,7 @@ def test_work_piles_up_until_a_commit_or_a_wait():
     assert counts["commit"] == {"event": 1}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d, torch.nn.Conv3d])
 def test_a_traced_convolution_reads_its_input_and_its_weight(layer):

@@ -24,8 +24,8 @@ UPLOADS = [
     "torch.nn.ParameterList([torch.from_numpy(THIRDS)]).cuda()[0]",
     "torch.tensor(THIRDS + 0j, device='cuda').real",
     "torch.load(saved(torch.tensor([9, *THIRDS])[1:]), map_location='cuda')",
-    "torch.load(saved(torch.tensor([9, *THIRDS])[1:], is_zip=False), map_location='cuda')",
-    "torch.load(saved(torch.nn.Parameter(torch.tensor(THIRDS)), is_zip=False), map_location='cuda')",
+    "torch.load(saved(torch.tensor([9, *THIRDS])[1:], is_zip=False), 'cuda', weights_only=False)",
+    "torch.load(saved(torch.nn.Parameter(torch.tensor(THIRDS)), is_zip=False), 'cuda', weights_only=False)",
     "torch.tensor(list(THIRDS * 1j), device='cuda').imag",
     "torch.tensor(data=THIRDS * 1j, device='cuda').imag",
 ]

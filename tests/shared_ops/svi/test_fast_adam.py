@@ -202,6 +202,7 @@ def test_the_first_use_check_finds_a_wrong_kernel(mps, monkeypatch, request, rig
 
 @pytest.mark.slow
 def test_the_benchmark_runs(tmp_path):
+    pytest.importorskip("anndata")
     result = python(str(BENCHMARKS / "convergence_cell2location.py"), "--tiny", "--csv", str(tmp_path / "figures.csv"))
     assert "Traceback" not in result.stderr
     assert "tiny-reference,fast,r with the truth" in (tmp_path / "figures.csv").read_text()
