@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mps_ports
-from mps_ports._core.fallback import NotCovered, report_fallback
+from mps_ports._core.fallback import report_fallback
 
 # The largest error is 1.4e-5.
 TOLERANCE = 1e-4
@@ -54,17 +54,16 @@ def unet(stack, predicts=False):
     from careamics.models.unet import UNet
 
     from mps_ports.careamics import port
-    from mps_ports.careamics._prediction.predictor import Predictor, require_predictable
+    from mps_ports.careamics._network.geometry import has_known_geometry
+    from mps_ports.careamics._prediction.predictor import Predictor
     from stacks import make_sensitive
 
     def call(network):
         with torch.set_grad_enabled(not predicts):
             if predicts and next(network.parameters()).is_mps:
-                try:
-                    require_predictable(network)
+                if has_known_geometry(network):
                     return Predictor(network, 10**6)(*like(network, x))
-                except NotCovered as reason:
-                    report_fallback("careamics", "Prediction", reason)
+                report_fallback("careamics", "Prediction", "the network is not CAREamics' own")
             return network(*like(network, x))
 
     x = torch.randn(2, 1, 4, 4, 6)

@@ -46,10 +46,6 @@ def assert_upstream_serves(subject, mps, words):
     assert [reason for reasons in FALLBACKS.values() for reason in reasons if words in reason]
 
 
-def predicting(build):
-    return lambda stack: build(stack, predicts=True)
-
-
 def case(port, build, *edit):
     return pytest.param(build, edit, marks=needs(port), id=edit[0].partition(":")[2])
 
@@ -64,12 +60,6 @@ def case(port, build, *edit):
         case("pyg", edge_conv, "torch_geometric.nn:DynamicEdgeConv.forward", "self.k", "self.k + 1"),
         case("careamics", unet, "careamics.models.unet.unet:UnetDecoder.forward", "x = module(x)", "x = module(x) / 2"),
         case("careamics", unet, "careamics.models.unet.layers:Conv_Block.forward", "return x", "return x - 1"),
-        case(
-            "careamics", predicting(unet), "careamics.models.unet:UNet.forward", "self.encoder(x)", "self.encoder(-x)"
-        ),
-        case(
-            "careamics", predicting(unet), "careamics.models.unet.unet:UnetEncoder.forward", "append(x)", "append(-x)"
-        ),
         case("yolox", yolox, "yolox.models:YoloxHead.get_losses", "reg_weight = 5.0", "reg_weight = 4.0"),
         case("yolox", yolox, "yolox.models.network_blocks:BaseConv.forward", "self.conv(x)", "self.conv(x.abs())"),
     ],
@@ -84,12 +74,20 @@ def test_changed_code_fails_the_parity_check(mps, fix, monkeypatch, build, edit)
         assert_upstream_serves(build(stack), mps, "other results than upstream's code")
 
 
-@needs("yolox")
-def test_fused_inference_follows_changed_code(mps, fix, monkeypatch):
-    pytest.importorskip("yolox.config")
+@pytest.mark.parametrize(
+    ("build", "edit"),
+    [
+        case("yolox", yolox, "yolox.models:YoloxHead.decode_outputs", "+ grids", "+ grids + 0.5"),
+        case("careamics", unet, "careamics.models.unet:UNet.forward", "self.encoder(x)", "self.encoder(-x)"),
+        case("careamics", unet, "careamics.models.unet.unet:UnetEncoder.forward", "append(x)", "append(-x)"),
+    ],
+)
+def test_fused_inference_follows_changed_code(mps, fix, monkeypatch, build, edit):
+    if edit[0].startswith("yolox"):
+        pytest.importorskip("yolox.config")
     fix()
-    release(monkeypatch, "yolox.models:YoloxHead.decode_outputs", "+ grids", "+ grids + 0.5")
-    subject = yolox(None, predicts=True)
+    release(monkeypatch, *edit)
+    subject = build(None, predicts=True)
     (actual, _), (expected, _) = (
         outcome(subject, subject.port(copy.deepcopy(subject.stock)).to(mps)),
         outcome(subject, subject.stock),
@@ -120,13 +118,12 @@ def test_yolox_without_torchs_private_names(mps, monkeypatch, predicts):
 
 
 @needs("careamics")
-@pytest.mark.parametrize("predicts", [False, True])
-def test_careamics_without_its_private_interleave(mps, monkeypatch, predicts):
+def test_careamics_without_its_private_interleave(mps, monkeypatch):
     release(monkeypatch, "careamics.models.unet.unet:UnetDecoder.forward", "_interleave", "join")
     decoder = find_private("careamics.models.unet.unet:UnetDecoder")
     monkeypatch.setattr(decoder, "join", vars(decoder)["_interleave"], raising=False)
     monkeypatch.delattr(decoder, "_interleave")
-    assert_upstream_serves(unet(None, predicts), mps, "lacks _interleave")
+    assert_upstream_serves(unet(None), mps, "lacks _interleave")
 
 
 @needs("careamics")

@@ -6,7 +6,7 @@ convolutional networks for inference.
 """
 
 from .graph import NotTraceable
-from .networks import FusedNetwork, fuse_network
+from .networks import FusedNetwork, SweptNetwork, fuse_network
 from .program import Program, compile
 
-__all__ = ["FusedNetwork", "NotTraceable", "Program", "compile", "fuse_network"]
+__all__ = ["FusedNetwork", "NotTraceable", "Program", "SweptNetwork", "compile", "fuse_network"]

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 # A rectangular part of an image: one slice for each spatial axis.
 Box = tuple[slice, ...]
 
-# The last upsampling and the last block's two convolutions together reach this many voxels.
-_LAST_BLOCK_REACH = 3
 # A thinner slab would need less memory, but each convolution reads two planes more than it computes.
 _MIN_SLAB_PLANES = 8
 _NORMS = nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -58,17 +56,6 @@ def crop(x: Tensor, box: Box) -> Tensor:
     return x[slice(None), slice(None), *box]
 
 
-def last_block_input(box: Box, coarse_shape: Sequence[int]) -> tuple[Box, Box]:
-    """Return the part of the half-resolution features that a box of the result needs, and its place once upsampled."""
-    coarse_box = tuple(
-        slice(
-            max(0, (side.start - _LAST_BLOCK_REACH) // 2), min(length, math.ceil((side.stop + _LAST_BLOCK_REACH) / 2))
-        )
-        for side, length in zip(box, coarse_shape, strict=True)
-    )
-    return coarse_box, tuple(slice(2 * side.start, 2 * side.stop) for side in coarse_box)
-
-
 def _is_stock(layer: object, *kinds: type) -> bool:
     return bool(kinds) and not why_not_stock(layer, kinds, hooks=False)
 
@@ -95,7 +82,7 @@ def _is_known_pooling(pool: Any, blurs: bool) -> bool:
 def has_known_geometry(network: Any) -> bool:
     """Return whether the network is upstream's UNet with stock parts, but for its activations and its hooks.
 
-    We know the receptive field of no other network, nor how to run it part by part.
+    We know the receptive field of no other network.
     """
     if not (
         _is_stock(network, UNet)

@@ -4,20 +4,21 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.modules import CAREamicsModule
 from torch import Tensor
 
-from ..._core.fallback import NotCovered, report_fallback, report_fast_path
+from ..._core.fallback import NotCovered, report_fallback, report_fast_path, require_covered
 from ..._core.guard import require_stock
 from ..._core.wrapping import Method
 from .._compat import LIGHTNING_MODULES
 from .._data.prefetch import Batch, prefetching
+from .._network.geometry import has_known_geometry
 from .datamodule import PlannedDataModule, core_of
-from .predictor import Predictor, require_predictable
+from .predictor import Predictor
 
 
 def predicts_in_tiles(module: CAREamicsModule) -> bool:
     """Return whether the network and ``predict_step`` are CAREamics' own, and report it if they are not."""
     try:
         require_stock(module, LIGHTNING_MODULES, ("predict_step",), hooks=False, subclasses=True)
-        require_predictable(module.model)
+        require_covered(has_known_geometry(module.model), "the network is not CAREamics' own")
     except NotCovered as reason:
         report_fallback("careamics", "Prediction", reason)
         return False

@@ -3,35 +3,20 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from careamics.models.unet import UNet
 from torch import Tensor
 
+from mps_ops.compiler import NotTraceable, SweptNetwork
 from mps_ops.runtime import empty_cache, is_out_of_memory
 
-from ..._core.fallback import report_fallback, require_covered
-from ..._core.guard import has_global_hooks, require_stock
+from ..._core.fallback import NotCovered, report_fallback
 from ..._core.networks.inference import Fuser
 from ..._core.parity import check_once, require_parity, stock_copy
-from ..._core.ported import upstream_class
-from ..._core.wrapping import unwrapped
-from .._compat import CONV_BLOCK, MAX_BLUR_POOL
 from .._network import memory
-from .._network.geometry import (
-    Box,
-    Geometry,
-    box_shape,
-    crop,
-    has_known_geometry,
-    intersection,
-    relative_to,
-)
+from .._network.geometry import Box, Geometry, box_shape, crop, intersection, relative_to
 from .._network.layers import LAYERS
-from .._upstream import INTERLEAVE
-from .sweep import can_sweep, sweep
 
 logger = logging.getLogger("mps_ports")
 _FUSER = Fuser("careamics", records=False)
@@ -45,6 +30,28 @@ def _pad_by_mirroring(x: Tensor, geometry: Geometry) -> Tensor:
             count = min(missing, x.shape[axis])
             x = torch.cat([x, x.narrow(axis, -count, count).flip(axis)], axis)
     return x.contiguous()
+
+
+def _check_sweep(unet: UNet, channels: int) -> None:
+    """Compare a sweep with the network's own code, on the CPU and for a small input."""
+    geometry, twin = Geometry.of(unet), stock_copy(unet, torch.float32)
+    shape = 1, channels, 2 * geometry.slab_planes, geometry.step, geometry.step
+    whole = tuple(slice(0, length) for length in shape[2:])
+
+    def swept() -> Tensor:
+        return torch.cat(list(SweptNetwork(twin, x := torch.randn(shape))(x, whole, geometry.slab_planes)), 2)
+
+    require_parity(swept, torch.no_grad()(lambda: twin(torch.randn(shape))), 1e-4, torch.device("cpu"))
+
+
+def _checked_sweep(unet: UNet, x: Tensor) -> SweptNetwork:
+    """Return a network's sweep for inputs like ``x``, or raise ``NotCovered``."""
+    try:
+        network = SweptNetwork(stock_copy(unet), x)
+    except NotTraceable as reason:
+        raise NotCovered(str(reason)) from reason
+    check_once(UNet, network.operators, functools.partial(_check_sweep, unet, x.shape[1]))
+    return network
 
 
 class Predictor:
@@ -67,7 +74,7 @@ class Predictor:
             # The fused graphs go with this copy, which shares the network's tensors.
             LAYERS.port(unet := stock_copy(unet))
         self._unet = unet
-        self._can_sweep = not self._has_hooks and can_sweep(self._unet)
+        self._can_sweep, self._sweeps = not self._has_hooks, dict[torch.Size, SweptNetwork]()
         self._previous_shapes: tuple[torch.Size, tuple[int, ...]] | None = None
 
     def __call__(self, x: Tensor, keep: Box | None = None) -> Tensor:
@@ -91,6 +98,10 @@ class Predictor:
             samples_at_once = min(len(x), self._max_voxels // tiling.voxels)
             try:
                 return self._predict_in_tiles(x, keep, tiling, samples_at_once)
+            except NotCovered as reason:
+                report_fallback("careamics", "Prediction in slabs", reason, warn=False)
+                self._can_sweep = False
+                continue
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -126,7 +137,9 @@ class Predictor:
         """Run the UNet on one window in slabs along Z, and return the ``core`` of its result, on the host."""
         self._empty_stale_cache(window.shape, box_shape(core))
         x = _pad_by_mirroring(window.contiguous().to(self._device), self._geometry)
-        return torch.cat([slab.cpu() for slab in sweep(self._unet, x, core)], 2)
+        if x.shape not in self._sweeps:
+            self._sweeps[x.shape] = _checked_sweep(self._unet, x)
+        return torch.cat([slab.cpu() for slab in self._sweeps[x.shape](x, core, self._geometry.slab_planes)], 2)
 
     def _predict_core(self, window: Tensor, core: Box) -> Tensor:
         """Run the UNet on one window, and return the ``core`` of its result, on the device."""
@@ -134,37 +147,3 @@ class Predictor:
         x = _pad_by_mirroring(window.contiguous().to(self._device), self._geometry)
         out = self._unet(x) if self._has_hooks else _FUSER.forward(type(self._unet).forward, self._unet, x)
         return crop(out, core).contiguous()
-
-
-def _check_parity(geometry: Geometry, residual: bool) -> None:
-    """Compare a sweep with upstream's ``forward``, in a small UNet of the same kind."""
-    shape = (2 * geometry.step, *[geometry.step] * (geometry.dimensions - 1))
-    whole = tuple(slice(0, length) for length in shape)
-
-    @torch.no_grad()
-    def run(predict: Callable[[UNet, Tensor], Tensor]) -> Tensor:
-        options = {"n2v2": geometry.blurs, "residual": residual, "final_activation": "Tanh"}
-        small = UNet(geometry.dimensions, depth=geometry.depth, num_channels_init=2, **options).eval()
-        for layer in small.modules():
-            # With their first values, BatchNorm does nothing and the deep levels barely reach the result.
-            if hasattr(layer, "running_var"):
-                for values in (layer.weight, layer.running_var):
-                    values.uniform_(1, 2)
-                for values in (layer.bias, layer.running_mean):
-                    values.uniform_(-0.1, 0.3)
-        return predict(small, torch.randn(1, 1, *shape))
-
-    ours = functools.partial(run, lambda small, x: Predictor(small, 2**30)._sweep_core(x, whole))
-    require_parity(ours, lambda: run(unwrapped(UNet.forward)), 1e-4, torch.device("cpu"))
-
-
-def require_predictable(unet: UNet) -> None:
-    """Raise ``NotCovered`` unless a ``Predictor`` gives this network's own results."""
-    require_covered(has_known_geometry(unet), "the network is not CAREamics' own")
-    # With a global hook, the predictor calls the network itself, and the hook must not see the check's network.
-    if Geometry.of(unet).dimensions == 3 and not has_global_hooks(backward=False):
-        decoder_class: Any = upstream_class(unet.decoder)
-        require_stock(unet.decoder, methods=(INTERLEAVE,), hooks=False)
-        classes = UNet, type(unet.encoder), decoder_class, CONV_BLOCK, MAX_BLUR_POOL
-        settings = Geometry.of(unet), unet.residual
-        check_once(UNet, (*(unwrapped(cls.forward) for cls in classes), *settings), lambda: _check_parity(*settings))

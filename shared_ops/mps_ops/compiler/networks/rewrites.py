@@ -122,8 +122,8 @@ def _is_doubling(node: Node) -> bool:
 class _Rewriter:
     """Applies each fusion to a graph, in place."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self.graph = trace, trace.graph
+    def __init__(self, trace: Trace, joins_shortcuts: bool = True) -> None:
+        self._trace, self.graph, self._joins_shortcuts = trace, trace.graph, joins_shortcuts
 
     def _nodes(self) -> Iterator[Node]:
         """Yield the nodes that the graph has now, but for those that a rewrite removes in the meantime."""
@@ -156,7 +156,8 @@ class _Rewriter:
         if not has_activation and _packet(node := _next(chain[-1])) in _ACTIVATIONS:
             settings = {"activation": _ACTIVATIONS[_packet(node)], "slope": _arguments(node).get("negative_slope", 0.0)}
             chain.append(node)
-        if _packet(node := _next(chain[-1])) is not aten.add or _arguments(node)["alpha"] != 1:
+        node = _next(chain[-1])
+        if not self._joins_shortcuts or _packet(node) is not aten.add or _arguments(node)["alpha"] != 1:
             return settings, {}
         others = [each for each in node.args[:2] if each is not chain[-1]]
         if not (len(others) == 1 and _is_batch(others[0]) and _go_with(node, _value(node).shape, chain[-1], *others)):
@@ -333,6 +334,15 @@ class _Rewriter:
 def _call_contiguous(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
     contiguous = (each.contiguous() if isinstance(each, Tensor) else each for each in arguments)
     return function(*contiguous, **options).contiguous()
+
+
+def rewrite_layer_by_layer(trace: Trace) -> None:
+    """Apply only the rewrites after which each of our ops reads one feature map through one window, in place."""
+    rewriter = _Rewriter(trace, joins_shortcuts=False)
+    rewriter.drop_unused()
+    rewriter.fuse_layers()
+    rewriter.replace_resampling()
+    rewriter.drop_unused()
 
 
 def rewrite(trace: Trace) -> None:

@@ -19,9 +19,7 @@ from mps_ops.compiler.networks import network
 from mps_ports._core.ported import upstream_class
 from mps_ports.careamics import port
 from mps_ports.careamics._network import memory
-from mps_ports.careamics._prediction import predictor
 from mps_ports.careamics._prediction.predictor import Predictor
-from mps_ports.careamics._prediction.sweep import sweep
 from stacks import configuration, image, make_sensitive, untiled
 
 MEAN, DEVIATION = 100.0, 20.0
@@ -102,17 +100,17 @@ def test_the_fewest_products_give_the_same_result(mps, fewest_products, shape, v
     expected = untiled(unet, x)
     assert memory.choose_tiling(unet, shape, voxels, is_tile=True).is_swept == (shape[0] > 5)
     predict = Predictor(port(unet).to(mps), voxels)
-    assert predict._can_sweep
     with torch.inference_mode():
         actual = predict(x, tuple(slice(0, length) for length in shape))
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-4)
+    assert predict._can_sweep
 
 
 def test_predict_sweeps_each_tile_of_a_thick_volume_once(ready, monkeypatch):
     careamist, expected = ready()
     set_budget(monkeypatch, careamist.model.model, 50_000)
-    x, windows = image(45, 41, 67), []
-    monkeypatch.setattr(predictor, "sweep", lambda unet, x, core: windows.append(x.shape) or sweep(unet, x, core))
+    x, windows, sweep = image(45, 41, 67), [], Predictor._sweep_core
+    monkeypatch.setattr(Predictor, "_sweep_core", lambda *call: windows.append(call[1].shape) or sweep(*call))
     assert_untiled(careamist.predict(x)[0][0], expected(x))
     assert len(windows) == len(tiles_of(careamist)) > 1
 
@@ -120,12 +118,12 @@ def test_predict_sweeps_each_tile_of_a_thick_volume_once(ready, monkeypatch):
 def test_a_sweep_that_runs_out_of_memory_gets_smaller_tiles(mps, monkeypatch, caplog):
     unet, x = make_sensitive(UNet(3, depth=1, num_channels_init=8)), torch.randn(1, 1, 80, 36, 40)
 
-    def limited_sweep(unet, x, core):
+    def limited_sweep(predict, x, core, sweep=Predictor._sweep_core):
         if x.shape[3:] == (36, 40):
             raise RuntimeError("MPS backend out of memory")
-        return sweep(unet, x, core)
+        return sweep(predict, x, core)
 
-    monkeypatch.setattr(predictor, "sweep", limited_sweep)
+    monkeypatch.setattr(Predictor, "_sweep_core", limited_sweep)
     expected = untiled(unet, x)
     with torch.inference_mode():
         actual = Predictor(port(unet).to(mps), 50_000)(x, tuple(slice(0, length) for length in x.shape[2:]))

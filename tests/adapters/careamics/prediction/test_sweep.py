@@ -9,12 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from mps_ops.compiler import SweptNetwork
 from mps_ports.careamics import port
 from mps_ports.careamics._network import memory
 from mps_ports.careamics._network.geometry import Geometry, box_shape, crop
 from mps_ports.careamics._prediction import predictor
-from mps_ports.careamics._prediction.sweep import can_sweep, sweep
 from stacks import make_sensitive, untiled
+
+
+def sweep(unet, x, core):
+    return SweptNetwork(unet, x)(x, core, Geometry.of(unet).slab_planes)
 
 
 def flops(work):
@@ -45,7 +49,8 @@ def test_any_core_equals_one_pass(depth, n2v2, residual, channels, steps, data):
 def test_no_plane_is_computed_twice():
     unet, x = UNet(3, depth=2, num_channels_init=2, use_batch_norm=False).eval(), torch.randn(1, 1, 44, 8, 8)
     whole = tuple(slice(0, length) for length in x.shape[2:])
-    assert flops(lambda: list(sweep(unet, x, whole))) == flops(lambda: unet(x))
+    slabs = sweep(unet, x, whole)
+    assert flops(lambda: list(slabs)) == flops(lambda: unet(x))
 
 
 @pytest.mark.parametrize("shape", [(350, 692, 520), (120, 2048, 2048), (1000, 1000, 1000), (2048, 2048, 2048)])
@@ -62,10 +67,18 @@ def test_a_large_volume_is_computed_under_one_and_a_half_times_in_4_gb(shape):
     assert coverage(True) < 1.5 < coverage(False)
 
 
-def test_a_network_with_a_hook_or_in_training_is_not_swept():
-    unet = UNet(3, depth=2, num_channels_init=32)
-    assert not can_sweep(unet)
-    assert can_sweep(unet.eval())
+def test_an_activation_that_needs_whole_maps_gets_plain_tiles(fallbacks):
+    unet, x = make_sensitive(UNet(3, depth=1, num_channels_init=8)), torch.randn(1, 1, 46, 20, 22)
+    unet.encoder.encoder_blocks[0].activation = torch.nn.ChannelShuffle(2)
+    assert memory.choose_tiling(unet, x.shape[2:], 18_000, is_tile=True).is_swept
+    with torch.inference_mode():
+        actual = predictor.Predictor(unet, 18_000)(x, tuple(slice(0, length) for length in x.shape[2:]))
+    torch.testing.assert_close(actual, untiled(unet, x), rtol=0, atol=1e-4)
+    assert "cannot run in slabs" in fallbacks()["Prediction in slabs"]
+
+
+def test_a_network_with_a_hook_is_not_swept():
+    unet = UNet(3, depth=2, num_channels_init=32).eval()
     unet.encoder.register_forward_hook(lambda *_: None)
     assert not memory.choose_tiling(unet, (500, 500, 500), 10**7).is_swept
 
