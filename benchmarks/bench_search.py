@@ -24,11 +24,13 @@ from torch import Tensor
 import mps_ops
 from _memory import peak_bytes
 from _run import Run, argument_parser
-from _timing import milliseconds, seconds, verdict
+from _timing import in_turns, milliseconds, seconds, verdict
 
 KINDS = "uniform", "clustered", "duplicated", "on a line", "in batches"
 K, CAP, IN_RADIUS, THREADS = 16, 32, 20, 4
 CHECKED_QUERIES, FPS_RATIO = 8, 0.05
+# One search of so few points is too short to time.
+MOST_POINTS_REPEATED = 10_000
 TARGET_MILLISECONDS, TARGET_OVER_SCIPY, TARGET_TIME_GROWTH, TARGET_MEMORY_GROWTH = 1000, 2, 15, 12
 CPU = torch.device("cpu")
 
@@ -135,13 +137,12 @@ def on_the_gpu(run: Run, name: str, kind: str, sizes: tuple[int, int]) -> list[b
 
 def against_scipy(run: Run, name: str, cloud: Cloud, case: str) -> tuple[float, bool]:
     """Time both sides on the CPU. Return our time, and whether it meets the target."""
-    found = []
-    sides = {"port": lambda: found.append(graph(name, cloud)), "SciPy": lambda: with_scipy(name, cloud)}
-    ours, theirs = (
-        run.record("search-cpu", case, side, "time", seconds(work, CPU) * 1e3, "ms", CPU)
-        for side, work in sides.items()
-    )
-    check(name, cloud, found[0])
+    found: dict[str, Tensor] = {}
+    sides = {"port": lambda: found.update(edges=graph(name, cloud)), "SciPy": lambda: with_scipy(name, cloud)}
+    timers = {side: lambda work=work: seconds(work, CPU) * 1e3 for side, work in sides.items()}
+    times = in_turns(timers, rounds=7 if len(cloud.points) <= MOST_POINTS_REPEATED and not run.tiny else 1)
+    ours, theirs = (run.record("search-cpu", case, side, "time", times[side], "ms", CPU) for side in sides)
+    check(name, cloud, found["edges"])
     return ours, verdict("  SciPy's time over ours", theirs / ours, 1 / TARGET_OVER_SCIPY)
 
 

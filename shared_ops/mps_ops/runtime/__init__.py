@@ -32,10 +32,11 @@ from .source import (
     with_file_names,
     without_comments,
 )
-from .threads import iterate_ahead, map_ahead
+from .threads import MAX_THREADS, iterate_ahead, map_ahead
 
 __all__ = [
     "FLOAT_WITHOUT_SUFFIX",
+    "MAX_THREADS",
     "SOURCE_NAME",
     "STDLIB_FOLDER",
     "Autotuner",

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Every Apple-silicon Mac has this many fast cores.
-_MAX_THREADS = 4
+MAX_THREADS = 4
 
 
 def map_ahead(
@@ -22,7 +22,7 @@ def map_ahead(
     ahead: int = 0,
     *,
     share: Callable[[Item], float] = lambda _: 0,
-    threads: int = _MAX_THREADS,
+    threads: int = MAX_THREADS,
 ) -> Generator[Result, None, None]:
     """Yield ``function(item)`` for each item in order, while threads compute the next few.
 

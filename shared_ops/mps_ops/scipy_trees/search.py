@@ -1,13 +1,14 @@
 """The nearest points, and the first points within a radius, of many queries in one cloud."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from ..runtime import map_ahead
+from ..runtime import MAX_THREADS, map_ahead
 from .distances import Rounding, build_tree, squared_distances
 
 # The most candidates that a thread holds at once.
@@ -52,8 +53,11 @@ def _duplicates(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _pieces(count: int, width: int) -> Iterator[slice]:
-    """Cut ``count`` queries with ``width`` candidates each into pieces of bounded memory."""
-    step = max(1, _CANDIDATES // width)
+    """Cut ``count`` queries with ``width`` candidates each into even pieces of bounded memory."""
+    pieces = math.ceil(count / max(1, _CANDIDATES // width))
+    if pieces > 1:
+        pieces += -pieces % MAX_THREADS  # No thread is then left with a last piece while the others wait.
+    step = math.ceil(count / pieces)
     return (slice(start, start + step) for start in range(0, count, step))
 
 
