@@ -325,6 +325,20 @@ def test_a_cache_outside_the_network_gets_real_tensors(mps, fix, x, reads_values
     assert mask(8, torch.empty(0, device=mps).device).tolist() == [0] + [2] * 7
 
 
+def test_a_network_that_notes_its_inputs_size_is_traced_once_and_checked_once(mps, fix, x, monkeypatch):
+    class Noting(Network):
+        def forward(self, x):
+            self.size = x.shape[2:]
+            return super().forward(x)
+
+    fix()
+    stock, traced, fuse = Noting().eval(), [], graphs.fuse_network
+    ported = mps_ports.port(copy.deepcopy(stock)).to(mps)
+    monkeypatch.setattr(graphs, "fuse_network", lambda *call: traced.append(call[1][0].device.type) or fuse(*call))
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert (traced, ported.size) == (["mps", "cpu"], (4, 6, 8))
+
+
 def test_a_network_that_is_edited_after_each_call_stops_being_traced(mps, fix, x, monkeypatch):
     fix()
     (stock, ported), traced, fuse = pair(mps), [], graphs.fuse_network

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import numbers
 import operator
 import sys
@@ -88,6 +89,12 @@ def _names(code: CodeType) -> frozenset[tuple[str, str]]:
     """Return each name that some code uses, also in its inner functions, with the instruction that uses it."""
     own = {(each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname}
     return frozenset(own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
+
+
+def assigned_attributes(function: object) -> set[str]:
+    """Return the names of the attributes to which a function's own code assigns."""
+    code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
+    return {name for instruction, name in _names(code) if instruction == "STORE_ATTR"} if code else set()
 
 
 def home(value: object) -> str:

@@ -4,7 +4,7 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from mps_ops.compiler import FusedNetwork, NotTraceable, fuse_network
 from ..fallback import NotCovered, require_covered
 from ..guard import Snapshot
 from ..parity import check_once, isolated, require_parity, stock_copy
+from ..variables import assigned_attributes
 from .state import PLAIN, InnerState, Place
 
 # The parity check tries images or volumes whose sides are at most this, by their number of axes.
@@ -157,6 +158,14 @@ def _trace(twin: nn.Module, arguments: Values, tensors: Sequence[Tensor], hidden
     return Graph(network, results[0], effects.attributes)
 
 
+def _first_set_in_forward(model: nn.Module) -> Iterator[Place]:
+    """Yield the attributes that a module lacks, and that its ``forward`` assigns. Hiding them now saves a trace."""
+    kinds: set[Any] = set(map(type, model.modules()))
+    assigned = {kind: assigned_attributes(kind.forward) for kind in kinds}
+    for number, module in enumerate(model.modules()):
+        yield from ((number, name) for name in assigned[type(module)] if not hasattr(module, name))
+
+
 def _smaller(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return a corner of the first sample, in the hope that the network takes that too."""
     samples = tensors[0].shape[:1]
@@ -221,7 +230,7 @@ def checked_graph(
         twin = copy(None)
     except Exception as error:  # An attribute may be of any kind.
         raise NotCovered(f"it cannot be copied ({type(error).__name__}: {error})") from error
-    graph = _trace(twin, arguments, arguments.tensors, {*state.unwatched, *volatile})
+    graph = _trace(twin, arguments, arguments.tensors, {*state.unwatched, *volatile, *_first_set_in_forward(twin)})
     hidden = {*state.unwatched, *(attribute[:2] for attribute in graph.attributes)}
     # The check is of the tracing and the rewrites, so it holds for each module of a class that has these operators.
     check_once(type(twin), graph.network.operators, functools.partial(_check, copy, arguments, hidden))

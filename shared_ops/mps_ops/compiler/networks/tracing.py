@@ -186,7 +186,9 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if packet not in _LAYERS:
             return self._record(target, args, kwargs, target(*args, **kwargs), written)
-        shape, strides, dtype, device = _layout_of_result(target, *map(_described, args))
+        keeps_layout = packet not in CONVOLUTIONS and args[0].is_contiguous()
+        layout: Any = _described(args[0]) if keeps_layout else _layout_of_result(target, *map(_described, args))
+        shape, strides, dtype, device = layout
         result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return self._record(target, args, kwargs, result)
 
