@@ -9,11 +9,14 @@ import pandas as pd
 import scvi
 from anndata import AnnData
 from mudata import MuData
+from packaging.version import Version
 from scipy import sparse
 from scvi.model.base import BaseModelClass
 
 # A benchmark runs this file with SIZES of its own.
 CELLS, GENES = globals().get("SIZES", (100, 50))
+# Earlier releases send some draws to the CPU whatever mps can do, and many of their methods take other arguments.
+IS_CURRENT = Version(scvi.__version__) >= Version("1.5.3")
 
 
 def model_classes():

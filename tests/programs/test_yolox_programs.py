@@ -7,6 +7,7 @@ whichever of them provides ``yolox``.
 import importlib.util
 import json
 import pickle
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def needs_module(name, distribution):
 
 
 PIXELTABLE = needs_module("yolox.cli", "pixeltable-yolox")
-MEGVII = needs_module("yolox.tools", "Megvii's yolox")
+MEGVII = needs_module("yolox.exp", "Megvii's yolox")
 PEEKINGDUCK = needs_module("peekingduck", "peekingduck")
 
 # Random weights alone give the same score everywhere. This gives BatchNorm real statistics, and spreads the scores.
@@ -182,6 +183,8 @@ def test_a_program_that_ports_its_model_runs_our_convolutions(drive, coco, weigh
 @PIXELTABLE
 @pytest.mark.slow
 def test_pixeltables_train_and_eval(drive, coco, weights):
+    if version("pixeltable-yolox") == "0.4.1":
+        pytest.skip("this release's `yolox eval` fails on any device")
     options = ["-c", "yolox-s", "-n", "run", "-b", 2, "--ckpt", weights]
     options += [f"-D{name}={value}" for name, value in settings(coco).items()]
     commands = [["train", *options], ["eval", *options]]

@@ -10,7 +10,6 @@ import pyro
 import pytest
 import scvi
 import torch
-from packaging.version import Version
 from torch.overrides import TorchFunctionMode
 
 import mps_ports
@@ -18,10 +17,8 @@ import mps_sim
 import scvi_models
 from mps_ops.special import UNSAFE_LENGTH
 from mps_ports.scvi._all_models import inference
-from scvi_models import MODELS, model_classes
+from scvi_models import IS_CURRENT, MODELS, model_classes
 
-# Earlier releases send some draws to the CPU whatever mps can do, and many of their methods take other arguments.
-IS_CURRENT = Version(scvi.__version__) >= Version("1.5.3")
 # These make a draw on the host whatever their device is: one for starting values, and one to round its result.
 DRAW_ON_HOST = {"DestVI", "SCAR"}
 # Outputs whose float32 error is not relative to their own magnitude. Each may err by 1e-5 of its floor.
@@ -234,6 +231,8 @@ def test_a_model_that_stock_saved_with_float64_loads(simulate, tmp_path):
     ("name", "long_axis"), [("PEAKVI", "GENES"), ("AmortizedLDA", "GENES"), ("Tangram", "GENES"), ("CondSCVI", "CELLS")]
 )
 def test_a_long_axis_meets_no_silent_bug(name, long_axis, simulate, monkeypatch):
+    if name not in model_classes():
+        pytest.skip(f"this release's {name} needs JAX")
     simulate("2.11")
     monkeypatch.setattr(scvi_models, long_axis, 37_000)
     with mps_ports.patch("scvi"):

@@ -10,7 +10,7 @@ import mps_ports
 from mps_ports._core.fallback import FALLBACKS, NotCovered
 from mps_ports.scvi._traced_step import classification
 from mps_ports.scvi._traced_step.checked import CheckedProgram
-from scvi_models import MODELS, model_classes
+from scvi_models import IS_CURRENT, MODELS, model_classes
 from trained_models import assert_same_run
 
 OPTIONS = {"enable_progress_bar": False, "train_size": 0.9, "batch_size": 30}
@@ -23,6 +23,8 @@ UNTRACED = {
     "Decipher": "it holds a DecipherTrainingPlan",
     "SCBASSET": "its data loader has data_and_attributes",
 }
+if not IS_CURRENT:
+    UNTRACED |= dict.fromkeys(["AUTOZI", "TOTALANVI", "TorchMRVI", "VELOVI"], HOST_READ)
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +82,10 @@ def test_the_metrics_of_a_classifier_equal_those_of_torchmetrics():
 @pytest.mark.parametrize("name", sorted(model_classes().keys() - {"GIMVI", "DIAGVI", "Tangram"}))
 def test_each_model_traces_into_few_launches_or_says_why(simulate, replays, monkeypatch, name):
     """Building every model's kernels would take minutes on the simulator, so this stops after the trace."""
+    if name == "MRVI" and "TorchMRVI" in model_classes():
+        pytest.skip("this release's MRVI needs JAX")
+    if name == "RESOLVI" and not IS_CURRENT:
+        pytest.skip("this release's RESOLVI fails on any device")
     sizes = []
 
     def count_launches(checked, reference):
