@@ -20,7 +20,8 @@ def _port_each_network(undo: ExitStack, network_class: type, method: str) -> Non
     seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def port_and_run(upstream: Method, network: nn.Module, *arguments: object, **options: object) -> object:
-        if network not in seen:
+        # The fuser traces an unported copy, on fake tensors.
+        if network not in seen and not any(hasattr(each, "fake_mode") for each in arguments):
             seen.add(network)
             layers.LAYERS.port_until_restored(network)
         return upstream(network, *arguments, **options)

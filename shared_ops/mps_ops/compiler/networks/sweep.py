@@ -246,7 +246,7 @@ class SweptNetwork:
 
     @torch.no_grad()
     def __call__(self, x: Tensor, box: Box, thickness: int) -> Iterator[Tensor]:
-        """Yield a box of the network's result in slabs along Z.
+        """Yield a box of the network's result in slabs along Z. Autocast has no effect on it.
 
         Args:
             x: A tensor like the one that was traced.
@@ -255,4 +255,6 @@ class SweptNetwork:
         """
         read, area = self._result_planes(x, box, thickness)
         for start in range(box[0].start, box[0].stop, thickness):
-            yield _cropped(read(start, min(start + thickness, box[0].stop)), box[1:], area).contiguous()
+            with torch.autocast(x.device.type, enabled=False):
+                slab = read(start, min(start + thickness, box[0].stop))
+            yield _cropped(slab, box[1:], area).contiguous()

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+import mps_ports
 from mps_ops.compiler import SweptNetwork
 from mps_ports.careamics import port
 from mps_ports.careamics._network import memory
@@ -75,6 +76,16 @@ def test_an_activation_that_needs_whole_maps_gets_plain_tiles(fallbacks):
         actual = predictor.Predictor(unet, 18_000)(x, tuple(slice(0, length) for length in x.shape[2:]))
     torch.testing.assert_close(actual, untiled(unet, x), rtol=0, atol=1e-4)
     assert "cannot run in slabs" in fallbacks()["Prediction in slabs"]
+
+
+@pytest.mark.parametrize(("setting", "planes"), [("patch", 4), ("patch", 46), ("autocast", 46)])
+def test_the_patch_keeps_the_fast_paths_and_autocast_the_sweep(mps, fallbacks, setting, planes):
+    unet, x = make_sensitive(UNet(3, depth=1, num_channels_init=8)), torch.randn(1, 1, planes, 20, 22)
+    expected = untiled(unet, x)
+    with mps_ports.patch("careamics") if setting == "patch" else torch.autocast("mps"), torch.inference_mode():
+        actual = predictor.Predictor(unet.to(mps), 18_000)(x, tuple(slice(0, length) for length in x.shape[2:]))
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-4)
+    assert not fallbacks()
 
 
 def test_a_network_with_a_hook_is_not_swept():
