@@ -8,7 +8,7 @@ from typing import Any
 
 
 def per_axis(setting: Any, axes: int = 3) -> tuple[Any, ...]:
-    """Return a value for each spatial axis. torch takes one for all, bare or in a sequence, or one for each."""
+    """Return a value for each spatial axis. The setting has one for all, bare or in a sequence, or one for each."""
     # In torch 2.7, torch.compile cannot follow a union of types.
     values = tuple(setting) if isinstance(setting, (tuple, list)) else (setting,)
     return values * axes if len(values) == 1 else values
@@ -27,11 +27,12 @@ def square_pooling(
 
     Those treat all of the 2 or 3 spatial ``axes`` alike, and pad only in 2-D. The other arguments are torch's.
     """
-    settings = [per_axis(each, axes) for each in (kernel_size, stride or kernel_size, padding, dilation)]
+    steps = kernel_size if stride is None or not per_axis(stride) else stride
+    settings = [per_axis(each, axes) for each in (kernel_size, steps, padding, dilation)]
     if ceil_mode or any(len(each) != axes or common_size(each) is None for each in settings):
         return None
-    window, step, margin, gap = [each[0] for each in settings]
-    return (window, step, margin) if gap == 1 and (axes == 2 or margin == 0) else None
+    window, step, margin, gap = [int(each[0]) for each in settings]
+    return (window, step, margin) if step > 0 and gap == 1 and (axes == 2 or margin == 0) else None
 
 
 def is_doubling(size: Any, scale_factor: Any, align_corners: bool | None, sides: Sequence[int] = ()) -> bool:

@@ -170,7 +170,8 @@ def test_an_edit_inside_an_attribute_is_followed(mps, fix, x, fallbacks, edit):
 
 
 SCRIPT = """
-import logging, torch
+import collections, dataclasses, functools, pathlib, random, typing
+import logging, numpy, torch
 import gains
 GAIN, OPTIONS, FEATURES, CALLS, LOGGER = 1, {"gains": [1]}, [], 0, logging.getLogger("script")
 class Defaults:
@@ -202,7 +203,43 @@ def count():
 def count_inside():
     OPTIONS["gains"][0] += 1
     return OPTIONS["gains"][0]
-TICKETS = iter(range(1, 100))
+TICKETS, DRAWS, TALLY, TOTAL = iter(range(1, 100)), random.Random(0), collections.Counter(a=1, b=1), numpy.zeros(1)
+QUEUE = dict(enumerate(range(1, 9)))
+def count_in(holder, key):
+    holder[key] += 1
+    return float(holder[key])
+def count_anew(owner):
+    owner.count = getattr(owner, "count", 0) + 1
+    return owner.count
+def count_in_a_new_global():
+    global LATEST
+    LATEST = globals().get("LATEST", 0) + 1
+    return LATEST
+class Derived(Defaults):
+    def __len__(self):
+        return GAIN
+class Pair(typing.NamedTuple):
+    gain: int
+    path: pathlib.Path = pathlib.Path("a")
+@dataclasses.dataclass(slots=True, unsafe_hash=True)
+class Slotted:
+    gain: int
+class Lookup:
+    __slots__ = ("table",)
+    def __getattr__(self, name):
+        return self.table[name]
+class Table(dict):
+    pass
+class Picture:
+    __array_interface__, shape, nbytes, tobytes = {}, (1,), 1, lambda _: b"1"
+PICTURE = Picture()
+PAIR, SLOTTED, LOOKUP, TABLE, UNSET = Pair(1), Slotted(1), Lookup(), Table(), object()
+LOOKUP.table, TABLE.gain, gain.factor, get = {"gain": 1}, 1, 1, OPTIONS.get
+@functools.singledispatch
+def dispatched(value):
+    return 0
+dispatched.register(int, lambda _: GAIN)
+DEVICE = torch.device("mps")
 class Script(Network):
     gains = [1]
     def factor(self, out):
@@ -240,6 +277,21 @@ def script_network(monkeypatch, factor):
         ("enclosed()", "advance()"),
         ("by_default()", "by_default.__defaults__[0][0] = 2"),
         ("self.gains[0]", "Script.gains[0] = 2"),
+        ("getattr(gains, 'GAIN')", "gains.GAIN = 2"),
+        ("getattr(gains, 'LATER', 1)", "gains.LATER = 2"),
+        ("Derived.gain", "Derived.gain = 2"),
+        ("len(Derived())", "GAIN = 2"),
+        ("gain.factor", "gain.factor = 2"),
+        ("get('gains')[0]", "OPTIONS['gains'] = [2]"),
+        ("PAIR.gain * len(PAIR.path.name)", "PAIR = Pair(2)"),
+        ("SLOTTED.gain", "SLOTTED.gain = 2"),
+        ("LOOKUP.gain", "LOOKUP.table['gain'] = 2"),
+        ("TABLE.gain", "TABLE.gain = 2"),
+        ("GAIN * PICTURE.nbytes", "GAIN = 2"),
+        ("dispatched(0)", "GAIN = 2"),
+        ("1 + isinstance(GAIN, float)", "GAIN = 1.0"),
+        ("typing.cast(typing.Optional[int], UNSET and GAIN)", "GAIN = 2"),
+        ("GAIN * torch.ones(1).to(DEVICE).to(out.device)", "GAIN = 2"),
     ],
 )
 def test_a_variable_outside_the_network_is_followed(mps, fix, x, fallbacks, monkeypatch, factor, edit):
@@ -270,6 +322,12 @@ def test_a_variable_that_forward_does_not_name_causes_no_trace(mps, fix, x, monk
         ("count_inside()", "changes OPTIONS"),
         ("advance()", "changes gain"),
         ("FEATURES.append(out) or len(FEATURES)", "changes FEATURES"),
+        ("count_in(TALLY, 'a') * TALLY['b']", "changes TALLY"),
+        ("count_in(TOTAL, 0)", "changes TOTAL"),
+        ("QUEUE.pop(next(iter(QUEUE)))", "changes QUEUE"),
+        ("count_anew(Defaults)", "changes Defaults"),
+        ("count_in_a_new_global()", "changes LATEST"),
+        ("DRAWS.random()", "names DRAWS"),
         ("next(TICKETS)", "names TICKETS, whose changes cannot be watched"),
     ],
 )

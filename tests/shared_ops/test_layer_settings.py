@@ -30,6 +30,7 @@ def test_only_2d_poolings_pad_and_a_wrong_length_is_left_to_torch():
     assert square_pooling(2, [3], (), (1, 1)) == (3, 3, 1)
     assert square_pooling(3, [3], (), 1) is None
     assert square_pooling(3, (2, 2)) is None
+    assert square_pooling(3, 2, 0) is None
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from .ported import upstream_class
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=nn.Module)
 
+OTHER_RESULTS = "it gives other results than upstream's code"
 # For each object, the result of each check or else the reason why it failed.
 _verdicts: "weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, str | None]]]" = weakref.WeakKeyDictionary()
 # An object's verdicts are forgotten when it has this many.
@@ -83,7 +84,7 @@ def require_parity(
     with isolated(device):
         agree = len(got) == len(want) and all(_agree(*pair, tolerance, floor) for pair in zip(got, want, strict=True))
     if not agree:
-        raise NotCovered("it gives other results than upstream's code")
+        raise NotCovered(OTHER_RESULTS)
 
 
 def check_once(owner: object, key: Hashable, check: Callable[[], Result]) -> Result:

@@ -1,5 +1,6 @@
 """Find the variables outside a model that its code names. A trace takes their values as fixed, so they are watched."""
 
+import copy
 import dis
 import functools
 import inspect
@@ -15,6 +16,8 @@ _FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "pyro"
 _NOT_FOLLOWED = {*_FRAMEWORKS, "mps_ops", "mps_ports", *sys.stdlib_module_names} - {"__main__"}
 # The attributes in which decorators, methods and properties keep their function.
 _INNER_FUNCTIONS = ("__wrapped__", "__func__", "fget", "func")
+# What a variable holds before it is made.
+_UNSET = object()
 
 
 def is_plain(value: object) -> bool:
@@ -23,8 +26,8 @@ def is_plain(value: object) -> bool:
 
 
 def is_same(one: object, other: object) -> bool:
-    """Return whether two values are one object, or are plain and equal."""
-    return one is other or (is_plain(one) and is_plain(other) and one == other)
+    """Return whether two values are one object, or are plain, of one type and equal."""
+    return one is other or (is_plain(one) and type(one) is type(other) and one == other)
 
 
 class Variable(NamedTuple):
@@ -58,20 +61,37 @@ class Container:
         return [key for key in now | saved if not (key in now and key in saved and is_same(now[key], saved[key]))]
 
     def restore(self) -> None:
-        if not self.changed_keys():
+        if not self.changed_keys() and list(self._read()) == list(self.saved):
             return
         if isinstance(self.live, dict):
-            for key in self._read().keys() - self.saved.keys():
+            for key in self._read():
                 del self.live[key]
-            self.live.update(self.saved)
+            for key, value in self.saved.items():
+                self.live[key] = value  # A Counter's update would add.
         else:
             self.live.clear()
             (self.live.update if isinstance(self.live, set) else self.live.extend)(self.saved.values())
 
 
-def _entry(table: Any, name: str, write: Callable[[str, object], None]) -> Variable:
-    read = functools.partial(table.get, name)
-    return Variable(name, read, read(), functools.partial(write, name, read()))
+def _entry(table: Any, name: str, write: Callable[[str, object], None], delete: Callable[[str], None]) -> Variable:
+    read = functools.partial(table.get, name, _UNSET)
+    return Variable(name, read, saved := read(), lambda: delete(name) if saved is _UNSET else write(name, saved))
+
+
+def values_of(name: str, array: Any) -> Variable:
+    """Return the values in a small NumPy array, or in a tensor on the CPU that needs no gradient, as a variable."""
+    saved = copy.deepcopy(array)
+    return Variable(
+        name, lambda: repr(array.tolist()), repr(array.tolist()), lambda: operator.setitem(array, ..., saved)
+    )
+
+
+def attributes_of(value: object) -> Any:
+    """Return an object's ``__dict__`` or None, without running its ``__getattr__``."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
 
 
 def _cell(name: str, cell: CellType) -> Variable:
@@ -88,6 +108,8 @@ def _cell(name: str, cell: CellType) -> Variable:
 def _names(code: CodeType) -> frozenset[tuple[str, str]]:
     """Return each name that some code uses, also in its inner functions, with the instruction that uses it."""
     own = {(each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname}
+    # A text may be an argument of getattr.
+    own |= {("LOAD_CONST", text) for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
     return frozenset(own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
 
 
@@ -110,7 +132,7 @@ class VariableFinder:
     """Follows code by the names in it, without running it.
 
     It finds globals, the variables of closures, default arguments, and the attributes of classes and Python modules.
-    It follows the user's own code and that of the model's package, and no other installed library's.
+    It follows the model's package, and any code that does not lie among the installed packages.
 
     Args:
         classes: The classes of the model's parts.
@@ -118,7 +140,8 @@ class VariableFinder:
     """
 
     def __init__(self, classes: Iterable[type], names: Iterable[str] = ()) -> None:
-        self._authors = {home(base).partition(".")[0] for kind in classes for base in kind.__mro__}
+        self._model_classes = {base for kind in classes for base in kind.__mro__}
+        self._authors = {home(kind).partition(".")[0] for kind in self._model_classes}
         self._names, self._owners = set(names), list[Any]()
         # What has been followed, by its ``id``, and the globals that have been found, by their table's ``id``.
         self._seen: dict[int, object] = {}
@@ -134,7 +157,7 @@ class VariableFinder:
 
     def _attributes(self, owners: Iterable[Any], names: Collection[str]) -> list[Variable]:
         return [
-            _entry(vars(owner), name, functools.partial(setattr, owner))
+            _entry(vars(owner), name, functools.partial(setattr, owner), functools.partial(delattr, owner))
             for owner in owners
             for name in sorted(vars(owner).keys() & names)
         ]
@@ -150,32 +173,48 @@ class VariableFinder:
                 found += self.follow(sys.modules.get(name)) + self.follow(sys.modules.get(name.partition(".")[0]))
             elif not instruction.endswith("_GLOBAL"):
                 attributes.add(name)
-            elif name in table and (id(table), name) not in self._globals:
+            elif (name in table or instruction == "STORE_GLOBAL") and (id(table), name) not in self._globals:
                 self._globals.add((id(table), name))
-                found.append(_entry(table, name, table.__setitem__))
+                found.append(_entry(table, name, table.__setitem__, table.__delitem__))
         attributes -= self._names
         self._names |= attributes
         return found + self._attributes(self._owners, attributes)
+
+    def _of_owner(self, owner: Any) -> list[Variable]:
+        """Return the named attributes of a class, a Python module or a function, and whether it has gained one."""
+        table, names, known = vars(owner), self._names, set(vars(owner))
+        self._owners.append(owner)
+
+        def gained() -> set[str]:
+            return set() if len(table) == len(known) else (table.keys() - known) & names
+
+        def remove() -> None:
+            for name in gained():
+                delattr(owner, name)
+
+        # Python calls a class's special methods without their names. A model's own, such as __init__, have run by now.
+        is_helper = isinstance(owner, type) and owner not in self._model_classes
+        special = {name for name in known if is_helper and name.startswith("__") and inspect.isfunction(table[name])}
+        further = Variable(owner.__name__, lambda: len(gained()), 0, remove)
+        return [further, *self._attributes([owner], names | special)]
 
     def follow(self, value: Any) -> list[Variable]:
         """Return the new variables that a function, a class or a Python module leads to.
 
         The caller looks inside their values, and passes on what it meets there.
         """
-        is_owner = isinstance(value, type | ModuleType)
+        is_owner = issubclass(type(value), type | ModuleType)
         if not (is_owner or callable(value) or hasattr(type(value), "__get__")) or id(value) in self._seen:
             return []
         self._seen[id(value)] = value
         if is_owner:
-            inner = list(value.__bases__) if isinstance(value, type) else []
+            inner = [*value.__bases__, type(value)] if isinstance(value, type) else []
         else:
-            # Asking the object itself could run the user's ``__getattr__``.
-            own = getattr(value, "__dict__", {})
+            own = attributes_of(value) or {}
             inner = [getattr(value, name) for name in _INNER_FUNCTIONS if name in own or hasattr(type(value), name)]
+            inner += own["registry"].values() if "dispatch" in own and "registry" in own else []  # singledispatch
         found = [variable for each in inner for variable in self.follow(each)]
-        if isinstance(value, FunctionType) and self.is_followed(value):
-            found += self._of_function(value)
-        elif is_owner and self.is_followed(value):
-            self._owners.append(value)
-            found += self._attributes([value], self._names)
+        if (is_owner or type(value) is FunctionType) and self.is_followed(value):
+            found += self._of_owner(value)
+            found += [] if is_owner else self._of_function(value)
         return found

@@ -15,9 +15,10 @@ from mps_ops.compiler import FusedNetwork, NotTraceable, fuse_network
 
 from ..fallback import NotCovered, require_covered
 from ..guard import Snapshot
-from ..parity import check_once, isolated, require_parity, stock_copy
+from ..parity import OTHER_RESULTS, check_once, isolated, require_parity, stock_copy
 from ..variables import assigned_attributes
-from .state import PLAIN, InnerState, Place
+from .contents import PLAIN
+from .state import InnerState, Place
 
 # The parity check tries images or volumes whose sides are at most this, by their number of axes.
 _SMALL_SIDE = {4: 64, 5: 32}
@@ -173,37 +174,44 @@ def _smaller(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each[..., *[slice(_SMALL_SIDE.get(each.dim()))] * (each.dim() - 2)] for each in firsts]
 
 
-def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], dtype: torch.dtype) -> None:
-    """Compare fused layers with the module's own code on the CPU, on a part of the inputs or else on all of them."""
+def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], dtype: torch.dtype | None) -> None:
+    """Compare fused layers with the module's own code, on a part of the inputs or else on all of them.
 
-    def on_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
-        copies = [each.detach().contiguous().cpu() for each in tensors]
-        return [each.to(dtype) if each.is_floating_point() else each for each in copies]
+    Both run on the CPU with this dtype or, for None, where the inputs are.
+    """
+    device = arguments.tensors[0].device if dtype is None else _CPU
+
+    def converted(tensors: Sequence[Tensor]) -> list[Tensor]:
+        copies = [each.detach().contiguous() for each in tensors]
+        return (
+            [each.cpu().to(dtype if each.is_floating_point() else each.dtype) for each in copies] if dtype else copies
+        )
 
     def by_column(results: Any) -> Any:
         # A detector's boxes in pixels would hide an error in its scores.
         return tree_map_only(Tensor, lambda each: each.unbind(2) if each.dim() == 3 else each, results)
 
-    with isolated(_CPU):
+    with isolated(device):
         twin = copy(dtype)
         try:
-            graph = _trace(twin, arguments, tensors := on_cpu(_smaller(arguments.tensors)), hidden)
+            graph = _trace(twin, arguments, tensors := converted(_smaller(arguments.tensors)), hidden)
         except NotCovered:
-            graph = _trace(twin, arguments, tensors := on_cpu(arguments.tensors), hidden)
+            graph = _trace(twin, arguments, tensors := converted(arguments.tensors), hidden)
 
     @torch.no_grad()
     def upstream() -> list[Tensor]:
         return Values.of(_forward(twin, arguments, tensors), "results").tensors
 
-    require_parity(lambda: by_column(graph.network(tensors)), lambda: by_column(upstream()), 1e-5, _CPU)
+    require_parity(lambda: by_column(graph.network(tensors)), lambda: by_column(upstream()), 1e-5, device)
 
 
 def _check(copy: _Copy, arguments: Values, hidden: Collection[Place]) -> None:
     try:
         _require_parity(copy, arguments, hidden, torch.float32)
-    except NotCovered:
+    except NotCovered as reason:
         # A deep network can magnify rounding errors. float64 rules those out, but takes twice the memory.
-        _require_parity(copy, arguments, hidden, torch.float64)
+        # A network whose code names the GPU, or a tensor there, does not run on the CPU at all.
+        _require_parity(copy, arguments, hidden, torch.float64 if str(reason) == OTHER_RESULTS else None)
 
 
 def checked_graph(

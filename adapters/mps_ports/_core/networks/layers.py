@@ -90,7 +90,8 @@ def _check_input_dim(upstream: Method, layer: nn.BatchNorm3d, x: Tensor) -> None
 
 
 def _pool(upstream: Method, layer: nn.MaxPool3d, x: Tensor) -> Tensor:
-    return max_pool3d(x, common_size(layer.kernel_size), common_size(layer.stride or layer.kernel_size))
+    pooling: Any = square_pooling(3, layer.kernel_size, layer.stride)
+    return max_pool3d(x, *pooling[:2])
 
 
 def _upsample(upstream: Method, layer: nn.Upsample, x: Tensor) -> Tensor:

@@ -1,9 +1,7 @@
 """What a plan and its modules keep in Python. A trace takes all of it as fixed, and a replay changes none of it."""
 
 import contextlib
-import copy
 import dataclasses
-import functools
 import math
 import pickle
 import random
@@ -20,7 +18,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from ..._core.fallback import require_covered
-from ..._core.variables import Container, Variable, VariableFinder, home, is_plain
+from ..._core.variables import Container, Variable, VariableFinder, home, is_plain, values_of
 
 # The values of an array on the CPU are compared up to this many.
 _MAX_VALUES = 1024
@@ -56,8 +54,9 @@ class PythonState:
                 self._add("", vars(module), vars(module).keys() - module.metric_state.keys())
             else:
                 self._add("", vars(module), _LIGHTNINGS if module is plan else _TORCHS)
-        for member in (member for kind in classes for member in vars(kind).values()):
-            self._follow(member)
+        for kind in classes:
+            for value in (kind, *vars(kind).values()):
+                self._follow(value)
 
     def _follow(self, value: object) -> None:
         for variable in self._finder.follow(value):
@@ -71,9 +70,7 @@ class PythonState:
             value = value if isinstance(value, dict | list) else getattr(value, "__dict__", None)
         if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu):
             if math.prod(value.shape) <= _MAX_VALUES and not getattr(value, "is_sparse", False):
-                array: Any = value.detach() if isinstance(value, Tensor) else value
-                restore = functools.partial(array.__setitem__, ..., copy.deepcopy(array))
-                self._variables.append(Variable(name, lambda: repr(value.tolist()), repr(value.tolist()), restore))
+                self._variables.append(values_of(name, value.detach() if isinstance(value, Tensor) else value))
         elif isinstance(value, dict | list | set | deque) and id(value) not in self._containers:
             container = self._containers[id(value)] = Container(name, value, ignored)
             for key, inner in container.saved.items():
