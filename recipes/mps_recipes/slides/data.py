@@ -20,8 +20,12 @@ from .formats import Request
 from .locations import Slide
 from .subsets import subset
 
-# scanpy takes the slide from the same mirror, and has no checksum for it either.
-SLIDE_URL = "https://exampledata.scverse.org/scanpy/visium/1.1.0/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
+# This mirror and the checksums, by each file's ending, are those of squidpy's registry. The files are 10x's own.
+SLIDE_URL = "https://exampledata.scverse.org/squidpy/10x_genomics/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
+SLIDE_SHA256 = {
+    "_spatial.tar.gz": "812808883366ff9623dc8354847a7211b0d922b2bfc4c9359d6e12e993ea6a73",
+    "_filtered_feature_bc_matrix.h5": "86fd533eb907450e7125b9820183a0ca73776eeafcc5eddae5695b6aabfd9139",
+}
 ORIGINAL_SLIDE_URL = "https://cf.10xgenomics.com/samples/spatial-exp/1.1.0/V1_Human_Lymph_Node/V1_Human_Lymph_Node"
 REFERENCE_URL = (
     "https://cell2location.cog.sanger.ac.uk/paper/integrated_lymphoid_organ_scrna/"
@@ -101,7 +105,8 @@ class Inputs:
 
 def _download_slide() -> Path:
     def fetch(ending: str, processor: Processor | None = None) -> Path:
-        return download(SLIDE_URL + ending, "--spatial", processor=processor, fallbacks=[ORIGINAL_SLIDE_URL + ending])
+        url, original = SLIDE_URL + ending, ORIGINAL_SLIDE_URL + ending
+        return download(url, "--spatial", sha256=SLIDE_SHA256[ending], processor=processor, fallbacks=[original])
 
     fetch("_spatial.tar.gz", pooch.Untar(extract_dir="."))
     return fetch("_filtered_feature_bc_matrix.h5")

@@ -9,6 +9,7 @@ import anndata
 import h5py
 import numpy as np
 import pandas as pd
+import pooch
 import pytest
 import torch
 from PIL import Image
@@ -166,6 +167,9 @@ def test_the_tutorials_files_are_downloaded_once(recipe, served, monkeypatch, tm
     reference.var["GeneID-2"], reference.var_names = reference.var_names, reference.var_names + "_symbol"
     reference.obs = reference.obs.rename(columns={"cell_type": "Subset"}).assign(Sample="a", Method="b")
     reference.write_h5ad(folder / "sc.h5ad")
+    assert "SHA256" in recipe("lymph-node")
+    for ending in data.SLIDE_SHA256:
+        monkeypatch.setitem(data.SLIDE_SHA256, ending, pooch.file_hash(folder / f"node{ending}"))
     data.load(data.SpatialOptions(), data.ReferenceOptions(), quick=False)
     shutil.rmtree(folder)
     inputs = data.load(data.SpatialOptions(), data.ReferenceOptions(), quick=False)
