@@ -17,6 +17,8 @@ from scvi.model.base import BaseModelClass
 CELLS, GENES = globals().get("SIZES", (100, 50))
 # Earlier releases send some draws to the CPU whatever mps can do, and many of their methods take other arguments.
 IS_CURRENT = Version(scvi.__version__) >= Version("1.5.3")
+IS_1_3 = Version(scvi.__version__) < Version("1.4")
+MIXTURE_PRIOR = {} if IS_1_3 else {"prior": "mog"}
 
 
 def model_classes():
@@ -195,7 +197,7 @@ MODELS = {
     "TOTALVI": Case(simple(**PROTEIN), {**RNA, "get_protein_foreground_probability": {}}),
     "PEAKVI": Case(by_batch, PEAKS),
     "MULTIVI": Case(multivi, {**EXPRESSION, **PEAKS, "differential_expression": DIFFERENTIAL}),
-    "CondSCVI": Case(simple(init={"prior": "mog"}, labels_key="label"), {**EXPRESSION}),
+    "CondSCVI": Case(simple(init=MIXTURE_PRIOR, labels_key="label"), {**EXPRESSION}),
     "DestVI": Case(
         from_reference("CondSCVI"), {"get_proportions": {}, "get_gamma": {}, "get_scale_for_ct": {"label": "label0"}}
     ),

@@ -179,6 +179,7 @@ def test_the_chart_is_current(script):
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(is_installed, PORTS)), reason="needs every extra")
 def test_the_scripts_record_the_figures_of_the_tables(script, simulate, fix, tmp_path):
+    pytest.importorskip("yolox.config", reason="needs pixeltable-yolox")
     fix()
     (tmp_path / "each.py").write_text(RUN_EACH)
     # Pyro's likelihood, which is one of the peers, meets a silent bug of mps.

@@ -66,6 +66,7 @@ def test_batches_mix_and_cell_types_stay_apart_as_with_stock(recipe, mps, monkey
 @pytest.mark.slow
 def test_the_command_with_compiled_umap(tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_DISABLE_JIT", raising=False)
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore::SyntaxWarning")  # scvi-tools 1.3 warns of its own docstrings.
     done = python("-m", "mps_recipes", "scvi-integration", "--quick", "--epochs", 1, "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert {path.name for path in tmp_path.glob("[!.]*")} == {*tutorial.OUTPUTS, "metrics.json"} - {"left_out.csv"}

@@ -10,7 +10,7 @@ import mps_ports
 from mps_ports._core.fallback import FALLBACKS, NotCovered
 from mps_ports.scvi._traced_step import classification
 from mps_ports.scvi._traced_step.checked import CheckedProgram
-from scvi_models import IS_CURRENT, MODELS, model_classes
+from scvi_models import IS_1_3, IS_CURRENT, MODELS, model_classes
 from trained_models import assert_same_run
 
 OPTIONS = {"enable_progress_bar": False, "train_size": 0.9, "batch_size": 30}
@@ -25,6 +25,8 @@ UNTRACED = {
 }
 if not IS_CURRENT:
     UNTRACED |= dict.fromkeys(["AUTOZI", "TOTALANVI", "TorchMRVI", "VELOVI"], HOST_READ)
+if IS_1_3:
+    del UNTRACED["DestVI"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,8 @@ def trained(name, epochs, **options):
     options = OPTIONS | MODELS[name].train | options
     if name == "SpatialStereoscope":
         del options["train_size"]
+    if name == "TOTALVI" and IS_1_3:
+        options["reduce_lr_on_plateau"] = False  # That release's scheduler fails with torch 2.7.
     model.train(max_epochs=epochs, **options)
     return model
 
@@ -53,8 +57,6 @@ def test_a_semi_supervised_plan_with_its_metrics(replays):
 
 def test_an_adversarial_plan_with_a_scheduler(replays):
     options = {"adversarial_classifier": True, "n_steps_kl_warmup": 50, "log_every_n_steps": 2, "early_stopping": False}
-    # The scheduler of release 1.3 fails with torch 2.7.
-    options["reduce_lr_on_plateau"] = not scvi.__version__.startswith("1.3")
     ours = trained("TOTALVI", 1, **options)
     assert_same_run(ours, trained("TOTALVI", 1, fused=False, **options))
     assert (len(replays), ours.trainer.num_training_batches, FALLBACKS) == (3, 1, {})
@@ -94,9 +96,10 @@ def test_each_model_traces_into_few_launches_or_says_why(simulate, replays, monk
 
     monkeypatch.setattr(CheckedProgram, "check", count_launches)
     options = {"batch_size": 8 if name == "SCBASSET" else 20, "train_size": 1.0 if name == "RESOLVI" else 0.8}
-    if name not in ("CYTOVI", "VELOVI"):
+    if name not in ("CYTOVI", "VELOVI", "ContrastiveVI"):
         options["datasplitter_kwargs"] = {"drop_last": True}
-    trained(name, 1, **options)
+    # In release 1.3, an epoch of ContrastiveVI is one short minibatch here, and a step is traced when it comes again.
+    trained(name, 3 if name == "ContrastiveVI" else 1, **options)
     reasons = FALLBACKS["scvi", f"Training {model_classes()[name].__name__}"]
     if sizes and name not in UNTRACED:
         assert max(sizes) < 250
