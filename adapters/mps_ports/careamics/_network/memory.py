@@ -72,9 +72,11 @@ def _swept_tiling(unet: UNet, shape: Sequence[int], voxel_limit: int) -> Tiling 
     geometry = Geometry.of(unet)
     if geometry.dimensions != 3 or has_forward_hooks(unet):
         return None
-    # The skip connections wait for the deeper levels, which run ahead by the halo. Half of that is for the lower ones.
     feature_planes = _PEAK_FEATURE_MAPS[3] * (geometry.slab_planes + 2) + _CARRIED_PLANES
-    feature_planes += 3 * (geometry.halo + geometry.slab_planes) // 2
+    # The skip connections wait for the deeper levels, which run ahead by the halo. The lower ones together hold half as
+    # much as the top one, which N2V2 lacks.
+    waiting_planes = geometry.halo + geometry.slab_planes
+    feature_planes += waiting_planes // 2 + (0 if geometry.blurs else waiting_planes)
     copies = _INPUT_COPIES * conv_blocks(unet)[0].conv1.in_channels + _RESULT_COPIES * unet.final_conv.out_channels
     # Each voxel of the tile costs only those copies. In that unit, the features cost as much as some more planes.
     extra_planes = math.ceil(feature_planes * unet.final_conv.in_channels / copies)

@@ -94,7 +94,7 @@ def test_a_network_with_a_hook_is_not_swept():
     assert not memory.choose_tiling(unet, (500, 500, 500), 10**7).is_swept
 
 
-@pytest.mark.parametrize(("n2v2", "implementations"), [(True, "torch's"), (False, "ours")])
+@pytest.mark.parametrize(("n2v2", "implementations"), [(True, "torch's"), (True, "ours"), (False, "ours")])
 def test_swept_tiles_leave_no_seams_and_stay_within_their_memory(request, simulate, mps, n2v2, implementations):
     if implementations == "ours":
         request.getfixturevalue("our_ops")
