@@ -1,4 +1,5 @@
 import functools
+import gc
 import http.server
 import sys
 import threading
@@ -33,3 +34,4 @@ def served(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield folder, f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+    gc.collect()  # A failed download's socket would otherwise warn in a later test.

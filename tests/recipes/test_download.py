@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import http.server
 import sys
@@ -31,6 +32,7 @@ def address(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+    gc.collect()  # A failed download's socket would otherwise warn in a later test.
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("refusing", "HTTP 403"), ("page", "web page"), ("cut", "Error")])

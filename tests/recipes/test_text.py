@@ -13,7 +13,7 @@ AWKWARD = ["$a_b_c$", r"\$5", "two\nlines", "_first", "é ß", "Ωμέγα", "Ж
 names = st.text("aAé/_.'=-$\\ (2)\n\u0301", max_size=6) | st.text(max_size=300)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_plots_draw_names_as_typed():
     axis = Figure().subplots()
     for name in AWKWARD:

@@ -1,6 +1,7 @@
 """``Detector``: its results, the images and weights that it takes, and its download."""
 
 import functools
+import gc
 import http.server
 import itertools
 import json
@@ -436,6 +437,7 @@ def server(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+    gc.collect()  # A failed download's socket would otherwise warn in a later test.
 
 
 def test_a_name_downloads_its_weights_once_into_upstreams_cache(server, weights, tmp_path, capsys):
