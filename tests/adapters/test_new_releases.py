@@ -37,13 +37,26 @@ def release(monkeypatch, path, old, new):
     assert is_original(cls, name, getattr(cls, name))
 
 
-def assert_upstream_serves(subject, mps, words):
+def assert_like_stock(subject, mps):
     ported, state = subject.port(copy.deepcopy(subject.stock)).to(mps), torch.get_rng_state()
     (actual, _), (expected, _) = outcome(subject, ported), outcome(subject, subject.stock)
     # The results include BatchNorm's statistics, which a check must not touch.
     assert max(map(relative_error, actual, expected)) < TOLERANCE
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def assert_upstream_serves(subject, mps, words):
+    assert_like_stock(subject, mps)
     assert [reason for reasons in FALLBACKS.values() for reason in reasons if words in reason]
+
+
+@pytest.fixture
+def released(edit, fix, monkeypatch):
+    """Make the test's ``edit`` to upstream's code."""
+    if edit[0].startswith("yolox"):
+        pytest.importorskip("yolox.config")
+    fix()
+    release(monkeypatch, *edit)
 
 
 def case(port, build, *edit):
@@ -64,12 +77,8 @@ def case(port, build, *edit):
         case("yolox", yolox, "yolox.models.network_blocks:BaseConv.forward", "self.conv(x)", "self.conv(x.abs())"),
     ],
 )
-def test_changed_code_fails_the_parity_check(mps, fix, monkeypatch, build, edit):
-    if edit[0].startswith("yolox"):
-        pytest.importorskip("yolox.config")
-    fix()
+def test_changed_code_fails_the_parity_check(mps, fix, released, build):
     fix(upsampled_conv3d="mixed")
-    release(monkeypatch, *edit)
     with contextlib.ExitStack() as stack:
         assert_upstream_serves(build(stack), mps, "other results than upstream's code")
 
@@ -82,17 +91,8 @@ def test_changed_code_fails_the_parity_check(mps, fix, monkeypatch, build, edit)
         case("careamics", unet, "careamics.models.unet.unet:UnetEncoder.forward", "append(x)", "append(-x)"),
     ],
 )
-def test_fused_inference_follows_changed_code(mps, fix, monkeypatch, build, edit):
-    if edit[0].startswith("yolox"):
-        pytest.importorskip("yolox.config")
-    fix()
-    release(monkeypatch, *edit)
-    subject = build(None, predicts=True)
-    (actual, _), (expected, _) = (
-        outcome(subject, subject.port(copy.deepcopy(subject.stock)).to(mps)),
-        outcome(subject, subject.stock),
-    )
-    assert max(map(relative_error, actual, expected)) < TOLERANCE
+def test_fused_inference_follows_changed_code(mps, released, build):
+    assert_like_stock(build(None, predicts=True), mps)
     assert not FALLBACKS
 
 
