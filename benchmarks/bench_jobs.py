@@ -75,7 +75,15 @@ def requests(names: list[str], is_tiny: bool) -> list[Request]:
     return found
 
 
-def in_new_process(folder: Path, settings: dict[str, Any], timeout: float) -> list[tuple[str, float, str]]:
+def environment(settings: dict[str, Any], cache: Path) -> dict[str, str]:
+    """Return the variables of a job's process, which keeps its kernels and choices in ``cache``."""
+    search_path = [str(Path(__file__).parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    variables = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(settings["threads"]))
+    variables |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, search_path)), "MPLBACKEND": "agg"}
+    return variables | {"MPS_PORTS_SAVE_CHOICES": "1", "MPS_PORTS_CACHE": str(cache)}
+
+
+def in_new_process(folder: Path, settings: dict[str, Any], timeout: float, cache: Path) -> list[tuple[str, float, str]]:
     """Do one side of a job in ``folder``, and return its figures as a measure, a value and a unit.
 
     Raises:
@@ -83,16 +91,11 @@ def in_new_process(folder: Path, settings: dict[str, Any], timeout: float) -> li
     """
     folder.mkdir(exist_ok=True)
     (folder / SETTINGS).write_text(json.dumps(settings))
-    search_path = [str(Path(__file__).parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(settings["threads"]))
-    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, search_path)), "MPLBACKEND": "agg"}
-    environment |= {"MPS_PORTS_SAVE_CHOICES": "1", "MPS_PORTS_CACHE": str(folder.parent / "cache")}
+    variables = environment(settings, cache)
     with (folder / "output.txt").open("w+", errors="replace") as output:
         command, start = [sys.executable, "-m", "jobs.process"], time.perf_counter()
         try:
-            subprocess.run(
-                command, cwd=folder, env=environment, stdout=output, stderr=output, timeout=timeout, check=True
-            )
+            subprocess.run(command, cwd=folder, env=variables, stdout=output, stderr=output, timeout=timeout, check=True)
         except subprocess.SubprocessError as error:
             output.seek(0)
             raise RuntimeError(f"{error}\n{''.join(output.readlines()[-_LINES_OF_A_FAILURE:])}") from None

@@ -5,13 +5,15 @@ pandas reads the rows in one call. The top of the file tells it the separator, t
 
 import codecs
 import csv
+import dataclasses
+import functools
 import gzip
 import io
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -24,17 +26,21 @@ from .text import csv_text, from_csv_text
 NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 # Digits in groups, as in "1,234.5" or "1 234". Such a cell is no number, but neither is it a name.
 _GROUPED_DIGITS = r"[-+−]?\d[\d.,'’]*(?:\s+[-+−]?[\d.,]+)*"  # noqa: RUF001
+_NUMBER_OR_GROUPS = re.compile(f"{NUMBER.pattern}|{_GROUPED_DIGITS}", re.IGNORECASE)
 # A mark that cannot separate thousands, and a point that is more than the ".0" of a whole number.
 _DECIMAL, _POINT = r"(?:\b0|\d{4})[.,]|[.,](?!\d{3}\b)", r"\.(?!0\b)\d"
 # The mark that starts a comment. A colour such as #ff0000 is not one, nor is a spreadsheet's #N/A or #REF!.
 _COMMENT = re.compile(r"[ \t]*(?:#(?![0-9A-Fa-f]{6}\b|N/A|[A-Z/0]+[!?])|//|%)+[ \t]*")
 # The comma comes after the semicolon and the tab, so that "1,25;2,5;3,75" has three cells.
 _SEPARATORS = [";", "\t", "|", ",", " "]
+_QUOTED, _DIGIT, _SEVERAL_CELLS = re.compile(r"\"[^\"]*\"|'"), re.compile(r"\d"), re.compile(r"\S[;\t|, ]+\S")
+_UNIT = re.compile(r"\[.*\]|\(.*\)")
 _TOP_LINES = 200
 _EXCEL_ROWS = 1_048_576
 
 
-class Table(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Table:
     """What a file holds.
 
     Attributes:
@@ -48,26 +54,30 @@ class Table(NamedTuple):
     above: list[list[str]]
     decimal: str | None = "."
 
-    @property
+    @functools.cached_property
+    def columns(self) -> list[pd.Series]:
+        """The columns of ``rows``. pandas takes longer to pick one out than to read a hundred rows."""
+        return [column for _, column in self.rows.items()]
+
+    @functools.cached_property
     def filled(self) -> list[int]:
         """The columns that are not empty."""
-        return [place for place, column in self.rows.items() if column.notna().any()]
+        return [place for place, column in enumerate(self.columns) if not column.array.isna().all()]
 
     def is_text(self, place: int) -> bool:
         """Return whether a column holds names or the like, and not one number."""
-        column = self.rows[place].dropna()
-        if pd.api.types.is_numeric_dtype(column):
+        if pd.api.types.is_numeric_dtype(column := self.columns[place]):
             return column.dtype == bool
-        return not column.astype(str).str.strip().str.fullmatch(f"(?i){NUMBER.pattern}|{_GROUPED_DIGITS}").any()
+        return not column.dropna().astype(str).str.strip().str.fullmatch(f"(?i){_NUMBER_OR_GROUPS.pattern}").any()
 
     def counts_rows(self, place: int) -> bool:
         """Return whether a column is 0, 1, 2 and so on, or starts so from 1, as R and pandas number their rows."""
-        start = as_numbers(self.rows[place].iloc[:3]).tolist()
-        return start in ([0, 1, 2], [1, 2, 3]) and bool((np.diff(as_numbers(self.rows[place])) == 1).all())
+        start = as_numbers(self.columns[place].iloc[:3]).tolist()
+        return start in ([0, 1, 2], [1, 2, 3]) and bool((np.diff(as_numbers(self.columns[place])) == 1).all())
 
     def text(self, place: int) -> pd.Index:
         """Return a column of names, as ``write_table`` was given them. An empty cell is an empty name."""
-        cells = self.rows[place].astype(object).where(self.rows[place].notna(), "")
+        cells = self.columns[place].astype(object).where(self.columns[place].notna(), "")
         texts = (f"{cell:.15g}" if isinstance(cell, float) else str(cell).strip() for cell in cells)
         return pd.Index([from_csv_text(text) for text in texts], object)
 
@@ -80,9 +90,9 @@ class Table(NamedTuple):
         values = np.empty((len(self.rows), len(places)), dtype, "F")
         with np.errstate(over="ignore"):
             for column, place in enumerate(places):
-                values[:, column] = as_numbers(self.rows[place])
+                values[:, column] = as_numbers(self.columns[place]).to_numpy()
         for row, column in np.argwhere(~np.isfinite(values))[:1]:
-            cell = self.rows[places[column]].iloc[row]
+            cell = self.columns[places[column]].iloc[row]
             found = "is empty or NaN" if pd.isna(cell) else f"is {str(cell)!r}, which is not a plain, finite number"
             raise ValueError(f"in line {self.rows.index[row]}, {names[column]} {found}")
         self._refuse_thousands(places)
@@ -90,8 +100,8 @@ class Table(NamedTuple):
 
     def _refuse_thousands(self, places: Sequence[int]) -> None:
         """Refuse numbers whose marks may not be decimal ones, as in 1,234 beside 2.5, or beside nothing but 12."""
-        parsed = [place for place in places if pd.api.types.is_numeric_dtype(self.rows[place])]
-        text = " ".join(" ".join(self.rows[place].astype(str)) for place in places if place not in parsed)
+        parsed = [place for place in places if pd.api.types.is_numeric_dtype(self.columns[place])]
+        text = " ".join(" ".join(self.columns[place].astype(str)) for place in places if place not in parsed)
         comma = re.search(r"\S*,\S*", text) if "," in text else None
         if self.decimal == ",":
             is_mixed = bool(re.search(_POINT, text))
@@ -149,11 +159,11 @@ def as_numbers(column: pd.Series) -> pd.Series:
 def _separator(top: list[str]) -> str:
     """Return the separator of a typical row from the top of a file. A space stands for any blanks."""
     # What is in quotes says nothing about the separator.
-    lines = [re.sub(r"\"[^\"]*\"|'", "_", line) for line in top if re.search(r"\d", line) and not _COMMENT.match(line)]
-    lines = [line.strip(" \n") for line in lines if re.search(r"\S[;\t|, ]+\S", line)]
+    lines = [_QUOTED.sub("_", line) for line in itertools.filterfalse(_COMMENT.match, filter(_DIGIT.search, top))]
+    lines = list(filter(_SEVERAL_CELLS.search, lines))
     sniffer = csv.Sniffer()
     sniffer.preferred = _SEPARATORS
-    separator = sniffer.sniff(row := lines[len(lines) // 2], "".join(_SEPARATORS)).delimiter
+    separator = sniffer.sniff(row := lines[len(lines) // 2].strip(" \n"), "".join(_SEPARATORS)).delimiter
     # Aligned columns can have both spaces and tabs between their numbers.
     return " " if separator == "\t" and re.search(r"(?<!\S)[-+]?\d*\.\d\S* +[-+\d]", row) else separator
 
@@ -161,18 +171,19 @@ def _separator(top: list[str]) -> str:
 def _split(top: list[str], separator: str) -> list[tuple[list[str], bool]]:
     """Return the cells of each row from the top of a file, without a comment's mark, and whether it is a comment."""
     lines = [line.replace("\t", " ").strip(" \n") + "\n" for line in top] if separator == " " else top
-    bare = (line[mark.end() :] if (mark := _COMMENT.match(line)) else line for line in lines)
+    marks = list(map(_COMMENT.match, lines))
+    bare = (line[mark.end() :] if mark else line for line, mark in zip(lines, marks, strict=True))
     reader, rows, start = csv.reader(bare, delimiter=separator, skipinitialspace=True), [], 0
     for cells in reader:
         # Between blanks, the unit in "x [mm]" looks like a column of its own.
-        cells = [cell.strip() for cell in cells if separator != " " or not re.fullmatch(r"\[.*\]|\(.*\)", cell)]
-        rows.append((cells, bool(_COMMENT.match(lines[start]))))
+        kept = itertools.filterfalse(_UNIT.fullmatch, cells) if separator == " " else cells
+        rows.append((list(map(str.strip, kept)), bool(marks[start])))
         start = reader.line_num
     return rows
 
 
 def _count_numbers(cells: list[str]) -> int:
-    return sum(bool(NUMBER.fullmatch(cell) or re.fullmatch(_GROUPED_DIGITS, cell)) for cell in cells)
+    return sum(map(bool, map(_NUMBER_OR_GROUPS.fullmatch, cells)))
 
 
 def _counts_from(start: int, cells: list[str]) -> bool:
@@ -181,7 +192,7 @@ def _counts_from(start: int, cells: list[str]) -> bool:
 
 def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: bool) -> int:
     """Return how many of the top rows are titles, comments, empty or a header."""
-    with_numbers = [cells for cells, is_comment in rows if not is_comment and _count_numbers(cells)]
+    with_numbers = [cells for cells, is_comment in rows if not is_comment and any(map(_NUMBER_OR_GROUPS.fullmatch, cells))]
     typical = with_numbers[len(with_numbers) // 2]
 
     def is_data(cells: list[str]) -> bool:

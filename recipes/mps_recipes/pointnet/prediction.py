@@ -1,8 +1,9 @@
 """Apply a trained PointNet++ to new shapes, prepared as the shapes that it was trained on."""
 
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +126,7 @@ class Predictor:
             prepared = self._read(Path(str(shape))) if is_file else self._from_array(shape)
         except ValueError as error:
             raise ValueError(f"Cannot use {shape if is_file else 'the array'}: {str(error).strip()}.") from error
-        return self._predict(prepared)
+        return self._predict([prepared])
 
     def _from_array(self, array: Any) -> Data:
         if isinstance(array, pd.DataFrame):
@@ -149,31 +150,45 @@ class Predictor:
             raise ValueError(f"it must be {needs} ({', '.join(suffixes)})")
         return self._from_table(path) if path.suffix.lower() in files.TABLES else files.read_shape(path)
 
-    def _scores(self, clouds: list[Data]) -> Tensor:
-        """Return, on the CPU, the probabilities for each cloud or for each of their points."""
-        size = max(1, _POINTS_IN_A_BATCH // self.points)
-        batches = (Batch.from_data_list(clouds[start : start + size]) for start in range(0, len(clouds), size))
-        return torch.cat([self._network(batch.to(self._device)).softmax(1).cpu() for batch in batches])
-
-    def _segment(self, shape: Data) -> pd.DataFrame:
-        # Random samples of the training's size cover all points. The last is filled up from the start.
-        count = len(shape.pos)
-        order = torch.randperm(count)
+    def _samples(self, shape: Data) -> list[Data]:
+        """Return clouds of the training's size. A segmenter's cover all points, whose numbers they have in ``rows``."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seed)
+            if not self.segments:
+                return [sample(shape, self.points) for _ in range(_SAMPLES)]
+            order = torch.randperm(count := len(shape.pos))
+        # The last is filled up from the start.
         samples = order[torch.arange(math.ceil(count / self.points) * self.points) % count].split(self.points)
-        scores = self._scores([Data(x=shape.x[rows], pos=shape.pos[rows]) for rows in samples])
+        return [Data(x=shape.x[rows], pos=shape.pos[rows], rows=rows) for rows in samples]
+
+    def _scores(self, clouds: Iterator[Data]) -> Iterator[Tensor]:
+        """Yield each cloud's probabilities on the CPU, of shape (1, classes) or (points, parts)."""
+        size, running = max(1, _POINTS_IN_A_BATCH // self.points), None
+        while (group := list(itertools.islice(clouds, size))) or running is not None:
+            # The device works on the batch before while this one is sampled and joined.
+            batch = Batch.from_data_list(group, exclude_keys=["rows"]) if group else None
+            finished = () if running is None else running.cpu().split(self.points if self.segments else 1)
+            running = self._network(batch.to(self._device)).softmax(1) if group else None
+            yield from finished
+
+    def _parts(self, shape: Data, samples: list[Data], scores: Tensor) -> pd.DataFrame:
+        order = torch.cat([each.rows for each in samples])[: len(shape.pos)]
         best, parts = scores[order.argsort()].max(1)
         table = pd.DataFrame(shape.given, columns=tables.POSITION)
         return table.assign(part=np.array(self.labels, object)[parts.numpy()], score=best.numpy())
 
     @torch.no_grad()
-    def _predict(self, shape: Data) -> pd.DataFrame:
-        with mps_ports.patch("pyg"), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._seed)
+    def _predict(self, shapes: Iterable[Data]) -> pd.DataFrame:
+        """Return the rows of all shapes in order. Several shapes share a batch, since one leaves a GPU mostly idle."""
+        sampled, ahead = itertools.tee((shape, self._samples(shape)) for shape in shapes)
+        scores = self._scores(cloud for _, samples in ahead for cloud in samples)
+        found = ((*each, torch.cat(list(itertools.islice(scores, len(each[1]))))) for each in sampled)
+        with mps_ports.patch("pyg"):
             if self.segments:
-                return self._segment(shape)
-            scores = self._scores([sample(shape, self.points) for _ in range(_SAMPLES)]).mean(0, keepdim=True).numpy()
-        table = pd.DataFrame(scores, columns=[f"score_{label}" for label in self.labels])
-        table.insert(0, "class", self.labels[scores.argmax()])
+                return pd.concat(itertools.starmap(self._parts, found), ignore_index=True)
+            means = torch.stack([each.mean(0) for *_, each in found]).numpy()
+        table = pd.DataFrame(means, columns=[f"score_{label}" for label in self.labels])
+        table.insert(0, "class", np.array(self.labels, object)[means.argmax(1)])
         return table
 
 
@@ -185,13 +200,13 @@ def main(run: Run, model: Path, data: Path, points: int | None, columns: str | N
         if not paths:
             raise ValueError(f"--data: {data} holds no shapes ({', '.join(files.MESHES + files.TABLES)}).")
         shapes = files.read_all(paths, predictor._read, run)
-    # Patching takes longer than a small shape does, so it is done once for all.
-    with run.step("Predict"), mps_ports.patch("pyg"):
+    with run.step("Predict"):
         names = [path.relative_to(data).as_posix() if data.is_dir() else path.name for path in paths]
         # The bytes of a file's name that are not UTF-8 become escapes.
         names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        found = [predictor._predict(shape) for shape in run.progress(shapes, "Predicting", unit="shape")]
-        table = pd.concat(found, keys=names, names=["file", None]).reset_index("file")
+        table = predictor._predict(run.progress(shapes, "Predicting", unit="shape"))
+        rows = [len(shape.pos) if predictor.segments else 1 for shape in shapes]
+        table.insert(0, "file", np.repeat(np.array(names, object), rows))
     run.folder.set_aside_results([PREDICTIONS])
     write_table(run, PREDICTIONS, table)
     counts = table["part" if predictor.segments else "class"].value_counts().to_dict()

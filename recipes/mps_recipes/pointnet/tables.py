@@ -1,5 +1,6 @@
 """Choose the columns of a table that has one point in each row."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -140,8 +141,8 @@ def _by_order(table: Table, header: list[str], wanted: Sequence[str]) -> list[in
         is_clear = not any(is_other[place] for place in chosen[:3]) and all(is_other[place] for place in others)
     else:
         # Whole numbers before three columns of fractions are more likely to be identifiers than positions.
-        are_whole = [(as_numbers(table.rows[place]).dropna() % 1 == 0).all() for place in numeric[:4]]
-        is_clear = not (others and are_whole[0] and not any(are_whole[1:]))
+        are_whole = ((as_numbers(table.columns[place]).dropna() % 1 == 0).all() for place in numeric[:4])
+        is_clear = not (others and next(are_whole) and not any(are_whole))
     if not is_clear:
         columns = ", ".join(header) if words else "its columns"
         raise ValueError(f"it is unclear which of {columns} are {', '.join(wanted)}. Choose them with --columns")
@@ -204,7 +205,7 @@ def _without_counts(table: Table) -> Table:
         if expected != held:
             subject = f"its scan {scan}" if len(found) > 1 else "it"
             raise ValueError(f"{subject} declares {expected:,} points, but holds {held:,}")
-    return table._replace(rows=table.rows[~is_count])
+    return dataclasses.replace(table, rows=table.rows[~is_count])
 
 
 def read_points(
@@ -239,10 +240,11 @@ def read_points(
     length, width = len(table.rows), table.filled[-1] + 1
     if not table.above and length == len(wanted) and width > (length if is_array else _MAX_LIKELY_COLUMNS):
         turned = table.rows.iloc[:, :width].T.set_axis(range(length), axis=1).set_axis(range(1, width + 1))
-        table = table._replace(rows=turned)
+        table = dataclasses.replace(table, rows=turned)
     elif not table.above and width > max(length, _MAX_LIKELY_COLUMNS):
         raise ValueError(f"it has {length} rows and {width} columns, but must have a row for each point")
-    for line, *cells in table.rows.tail(_SUMMARY_ROWS).itertuples():
+    texts = [column.iloc[-_SUMMARY_ROWS:] for column in table.columns if not pd.api.types.is_numeric_dtype(column)]
+    for line, *cells in zip(table.rows.index[-_SUMMARY_ROWS:], *texts, strict=True):
         if summaries := [cell for cell in cells if _SUMMARY.fullmatch(str(cell))]:
             raise ValueError(f"line {line} is a row of {summaries[0]!r}, and not a point. Remove all such rows")
     if columns:
