@@ -42,17 +42,21 @@ kernel void direct_conv3d(device const float* x, constant long& x_step, device c
       }
     }
   }
-  const uint volume = deep.out_side * down.out_side * across.out_side;
+  const uint volume = deep.out_side * down.out_side * across.out_side, first = id.y * FILTERS;
+  // If these two loops were one, the compiler would copy the stores into each activation's branch, and take seconds.
 #pragma unroll
   for (uint f = 0; f < FILTERS; ++f) {
-    const uint filter = id.y * FILTERS + f;
-    if (filter >= uint(filters)) break;
-    const Affine affine = fold(scale, shift, mean, variance, uint(terms), eps, filter);
-    const float4 values = activate(sums[f], affine, uint(activation), slope);
+    if (first + f >= uint(filters)) break;
+    const Affine affine = fold(scale, shift, mean, variance, uint(terms), eps, first + f);
+    sums[f] = activate(sums[f], affine, uint(activation), slope);
+  }
+#pragma unroll
+  for (uint f = 0; f < FILTERS; ++f) {
+    if (first + f >= uint(filters)) break;
     for (uint p = 0; p < 4; ++p) {
-      const uint place = filter * volume + out_row * across.out_side + columns[p];
+      const uint place = (first + f) * volume + out_row * across.out_side + columns[p];
       if (columns[p] >= across.out_side) break;
-      store(values[p], uint(activation), residual, residual_step, out, out_step, id.z, place);
+      store(sums[f][p], uint(activation), residual, residual_step, out, out_step, id.z, place);
     }
   }
 }
