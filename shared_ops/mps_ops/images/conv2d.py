@@ -32,6 +32,8 @@ from .kernels import (
 
 # A layer's cache of plans is cleared when it has this many.
 _MAX_PLANS = 64
+# The kernel's narrowest tile has this many filters.
+_MAX_THIN_FILTERS = 16
 
 
 class Plan(NamedTuple):
@@ -157,6 +159,7 @@ AUTOTUNER = Autotuner(
     cuda_tolerance=5e-3,
     save_choices=True,
 )
+_GATES = {"winograd": winograd.GATES[2]}
 
 
 def fastest(autotuner: Autotuner, x: Tensor, shape: tuple[int, ...], *weights: Tensor, **settings: Any) -> str:
@@ -196,10 +199,11 @@ def _make_plan(x: Tensor, conv: Conv) -> Plan:
     }
     if not any(suits.values()):
         return Plan(shape, "torch")
+    if suits["kernel"] and window == 1 and shape[1] <= _MAX_THIN_FILTERS and not AUTOTUNER.fixed():
+        # A 1 × 1 layer with few filters, such as a detector's last, also does little but move bytes.
+        return Plan(shape, "kernel")
     without = tuple(name for name, is_suitable in suits.items() if not is_suitable)
-    name = fastest(AUTOTUNER, x, shape, conv.weight, options=options, without=without)
-    # The user may have fixed an implementation that does not suit this layer.
-    return Plan(shape, "torch" if name in without else name)
+    return Plan(shape, fastest(AUTOTUNER, x, shape, conv.weight, options=options, without=without, gates=_GATES))
 
 
 def conv2d(x: Tensor, conv: Conv, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:

@@ -36,5 +36,8 @@ def prefers_winograd(x: Tensor, layer: torch.nn.Conv2d) -> bool:
     is_worth_it = fixed == "winograd" or (fixed is None and min(weight.shape[:2]) >= winograd.MIN_CHANNELS)
     if not (is_worth_it and winograd.covers(x, weight, (1, 1), padding, layer.groups)):
         return False
-    options = {"growth": len(weight) / x.shape[1], "min_length": 3, "variant": len(x).bit_length()}
-    return AUTOTUNER.pick(x, weight, bias, options=(padding,), **options) == "winograd"  # type: ignore[arg-type]
+    growth, variant, gates = len(weight) / x.shape[1], len(x).bit_length(), {"winograd": winograd.GATES[2]}
+    name = AUTOTUNER.pick(
+        x, weight, bias, options=(padding,), growth=growth, min_length=3, variant=variant, gates=gates
+    )
+    return name == "winograd"

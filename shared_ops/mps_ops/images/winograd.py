@@ -29,7 +29,7 @@ _LIBRARIES = {
 }
 # These must match volumes/winograd.metal. In 2-D, a thread takes a whole tile.
 _TILES_PER_GROUP, _THREADS_PER_TILE = 16, 6
-# The transformed tiles of a piece of the work have this many elements, or half as many as the input if that is more.
+# The transformed tiles of a piece of the work have this many elements, or a quarter of the input's if that is more.
 _MIN_PIECE_ELEMENTS = {2: 2**25, 3: 2**24}
 # These must match winograd_lines.metal. Points this close to 1 keep the transforms' rounding errors small.
 _FINITE_POINTS = (0.0, 0.75, -0.75, 1.5, -1.5)
@@ -62,7 +62,7 @@ class _Tiles:
         self.axes, self.points, self.out_shape = len(sides), _POINTS_PER_AXIS ** len(sides), (len(x), filters, *sides)
         self._counts = [math.ceil(side / _TILE_SIDE) for side in sides]
         self._device, self._total = x.device, len(x) * math.prod(self._counts)
-        fitting = max(_MIN_PIECE_ELEMENTS[self.axes], x.numel() // 2) // (self.points * (x.shape[1] + filters))
+        fitting = max(_MIN_PIECE_ELEMENTS[self.axes], x.numel() // 4) // (self.points * (x.shape[1] + filters))
         self._piece_tiles = min(fitting // _TILES_PER_GROUP * _TILES_PER_GROUP, _MAX_PIECE_TILES)
 
     def pieces(self) -> Iterator[range]:
@@ -116,6 +116,7 @@ def convolve(
     for piece in tiles.pieces():
         points = torch.bmm(weight_points.view(-1, filters, channels), tiles.to_points(x, piece, padding))
         tiles.to_outputs(points, piece, epilogue, residual, out)
+        del points  # Otherwise the next piece would need memory of its own.
     return out
 
 
@@ -183,13 +184,13 @@ class _Winograd(torch.autograd.Function):
 
 
 def covers(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], groups: int) -> bool:
-    """Return whether this method takes a layer. It may run the kernels' first-use check."""
+    """Return whether this method takes a layer, provided that its gate in ``GATES`` is open."""
     is_usual = weight.shape[1:] == (x.shape[1], *[3] * len(padding)) and set(stride) == {1} and groups == 1
     has_output = all(pad in (0, 1) and side + 2 * pad >= 3 for side, pad in zip(x.shape[2:], padding, strict=True))
     widest, is_float32 = max(weight.shape[:2]), x.dtype == weight.dtype == torch.float32
     fits = min(x.numel(), weight.numel()) > 0 and widest <= _MAX_CHANNELS
     fits = fits and max(x.numel() // x.shape[1] * widest, len(x) * x.stride(0)) <= MAX_SPAN
-    return is_usual and has_output and is_float32 and fits and GATES[len(padding)].is_open(x.device)
+    return is_usual and has_output and is_float32 and fits
 
 
 def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:

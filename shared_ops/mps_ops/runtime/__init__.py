@@ -5,7 +5,7 @@
 
 from .._broadcast import slices
 from .._registration import is_traced, never_traced
-from . import registry
+from . import cache, registry
 from .autotuner import Autotuner
 from .cuda import CudaProgram
 from .device import (
@@ -50,6 +50,7 @@ __all__ = [
     "Recording",
     "RepeatedLaunch",
     "Signature",
+    "cache",
     "commit",
     "empty_cache",
     "entry_call",

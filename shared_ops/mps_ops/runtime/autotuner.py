@@ -14,7 +14,7 @@ from torch import Tensor
 from .._registration import is_traced
 from . import choices
 from .device import is_out_of_memory
-from .first_use import StrictModeError, hidden_from_the_caller
+from .first_use import KernelGate, StrictModeError, hidden_from_the_caller
 
 logger = logging.getLogger(__name__)
 
@@ -182,6 +182,7 @@ class Autotuner:
         prepare: Callable[[Tensor], Tensor] | None = None,
         variant: Hashable = None,
         without: tuple[str, ...] = (),
+        gates: Mapping[str, KernelGate] = {},
     ) -> str:
         """Return the name of the implementation to call as ``implementation(x, *others, *options)``.
 
@@ -197,15 +198,23 @@ class Autotuner:
             min_length: The trial shortens no spatial axis below this.
             prepare: Turns the trial's normally distributed ``x`` into a harder input, such as one with ties.
             variant: Anything else that sets kinds of call apart, such as the size of the batch where that matters.
-            without: The implementations that do not suit this call, and stay out of its trial.
+            without: The implementations that do not suit this call. They stay out of its trial, and do not serve even
+                if the user has named them.
+            gates: Those of the implementations' kernels, by name. A kernel is compiled and checked only if there is a
+                trial or it is picked. If it fails, the default implementation serves.
 
         Raises:
             RuntimeError: If the trial runs out of memory. Nothing is remembered, so the next call tries again.
         """
+        default = next(iter(self.implementations))
+
+        def usable(name: str) -> str:
+            return default if name in without or (name in gates and not gates[name].is_open(x.device)) else name
+
         if is_traced():
-            return next(iter(self.implementations))
+            return default
         if name := self.fixed():
-            return name
+            return usable(name)
         # A trial checks and times only the gradients that its call needs.
         has_grad = torch.is_grad_enabled()
         needs_grad = tuple([has_grad and tensor is not None and tensor.requires_grad for tensor in (x, *others)])
@@ -214,11 +223,12 @@ class Autotuner:
         settings = options, variant, without, needs_grad, torch.are_deterministic_algorithms_enabled()
         key = (x.device, any(needs_grad), (x.dtype, x.shape[1], _size_class(x, growth), shapes, settings))
         if outcome := self._outcomes.get(key):
-            return outcome.winner
+            return usable(outcome.winner)
         call = f"{self.name} {key[1:]}"
         if self._save_choices and (saved := choices.load(x.device, call, self.implementations)):
             outcome = _Outcome(*saved, faults=[], from_disk=True)
         else:
+            names = [name for name in self.implementations if usable(name) == name]
             # Handing each backward pass to autograd's own thread would add noise to the times.
             one_thread = torch.autograd.set_multithreading_enabled
             with torch.inference_mode(False), torch.enable_grad(), one_thread(False), hidden_from_the_caller():
@@ -232,26 +242,22 @@ class Autotuner:
                 for trial_input, needed in zip(inputs, needs_grad, strict=True):
                     if trial_input is not None:
                         trial_input.requires_grad_(needed)
-                outcome = self._run_trial(inputs, options, generator, without)
+                outcome = self._run_trial(inputs, options, generator, names)
             # A fault may pass, and should show in every process's status, so such a trial is not saved.
-            if self._save_choices and not outcome.faults:
+            if self._save_choices and not outcome.faults and set(gates) <= {*names, *without}:
                 choices.save(x.device, call, choices.Choice(outcome.winner, outcome.seconds))
         self._outcomes[key] = outcome
         if outcome.warning and x.device not in self._warned:
             self._warned.add(x.device)
             # A trial often runs within a port's parity check, which silences Python's warnings.
             logger.warning(outcome.warning)
-        return outcome.winner
+        return usable(outcome.winner)
 
     def _run_trial(
-        self,
-        inputs: Sequence[Tensor | None],
-        options: Sequence[Hashable],
-        generator: torch.Generator,
-        without: tuple[str, ...],
+        self, inputs: Sequence[Tensor | None], options: Sequence[Hashable], generator: torch.Generator, names: list[str]
     ) -> _Outcome:
         """Find the implementations that are right, and time them. The CPU is asked only if some disagree."""
-        default, *candidates = (name for name in self.implementations if name not in without)
+        default, *candidates = names
         out = self.implementations[default](*inputs, *options)
         grad_out = out.new_empty(out.shape).normal_(generator=generator) if out.requires_grad else None
         tolerance = self._cuda_tolerance if out.is_cuda else self._tolerance

@@ -1,10 +1,11 @@
-"""Files that spare a later process some work: the autotuner's choices, and kernels compiled for NVIDIA GPUs.
+"""Files that spare a later process some work: the autotuner's choices, passed checks, and kernels for NVIDIA GPUs.
 
 Each is a small file of its own, so processes that write at the same time lose nothing. One that cannot be read counts
 as missing, and one that cannot be written is left out.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -25,6 +26,18 @@ def folder(kind: str) -> Path:
 def name_for(key: object, suffix: str) -> str:
     """Return a file's name, given all that its content depends on."""
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix
+
+
+@functools.cache
+def source_digest(package: Path) -> str:
+    """Return a digest of the source in a package's folder. Unlike a version number, it also tells two commits apart."""
+    files = (path for path in package.rglob("*") if path.suffix in (".py", ".metal"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
+
+
+def ops_digest() -> str:
+    """Return the digest of the ops' source."""
+    return source_digest(Path(__file__).parents[1])
 
 
 def is_enabled() -> bool:

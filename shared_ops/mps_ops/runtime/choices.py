@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import platform
@@ -33,13 +32,6 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _our_version() -> str:
-    """Return a digest of the ops' source. Unlike the version number, it also tells two commits apart."""
-    files = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".metal"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
-
-
-@functools.cache
 def _chip(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -54,7 +46,7 @@ def _chip(device: torch.device) -> str:
 def _file_name(device: torch.device, call: str) -> str:
     """Name the file for a kind of call. That depends on all that could change the outcome of a trial."""
     # The release of the system stands for that of Apple's compiler and libraries.
-    setting = [device.type, _chip(device), platform.release(), torch.__version__, _our_version(), kernels_enabled()]
+    setting = [device.type, _chip(device), platform.release(), torch.__version__, cache.ops_digest(), kernels_enabled()]
     if device.type == "mps":
         setting += [os.environ.get(name) for name in ("PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")]
     if device.type == "cuda":

@@ -176,6 +176,7 @@ AUTOTUNER = Autotuner(
     cuda_tolerance=5e-3,
     save_choices=True,
 )
+_GATES = {"winograd": winograd.GATES[3], "direct": direct_conv3d.GATE}
 
 
 def _fastest(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> str:
@@ -190,19 +191,17 @@ def _fastest(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, pad
     stack_is_safe = batch * depth < UNSAFE_CONV2D_SIZE and 0 < x.numel() * taps <= MAX_ELEMENTS
     if not (shapes_match and stack_is_safe):
         return "torch"
-    fixed, options = AUTOTUNER.fixed(), (stride, padding, groups)
-    is_wide = fixed or min(channels, out_channels) >= winograd.MIN_CHANNELS
+    options = stride, padding, groups
+    is_wide = AUTOTUNER.fixed() or min(channels, out_channels) >= winograd.MIN_CHANNELS
     suits = {
-        "winograd": fixed in (None, "winograd") and is_wide and winograd.covers(x, weight, *options),
-        "direct": fixed in (None, "direct")
-        and not torch.is_grad_enabled()
-        and direct_conv3d.covers(x, weight, *options),
+        "winograd": is_wide and winograd.covers(x, weight, *options),
+        "direct": not torch.is_grad_enabled() and direct_conv3d.covers(x, weight, *options),
     }
     without = tuple(name for name, is_suitable in suits.items() if not is_suitable)
     growth, min_length = out_channels / channels, max(taps, *window)
-    name = AUTOTUNER.pick(x, weight, bias, options=options, growth=growth, min_length=min_length, without=without)
-    # The user may have named one of those two for all layers.
-    return "torch" if name in without else name
+    return AUTOTUNER.pick(
+        x, weight, bias, options=options, growth=growth, min_length=min_length, without=without, gates=_GATES
+    )
 
 
 def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, padding: Triple, groups: int) -> Tensor:

@@ -78,9 +78,9 @@ GATE = KernelGate("direct_conv3d", _probe)
 
 
 def covers(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], groups: int) -> bool:
-    """Return whether the kernel takes this float32 layer. It may run the kernel's first-use check."""
+    """Return whether the kernel takes this float32 layer, provided that ``GATE`` is open."""
     if not (groups == 1 and 0 < len(weight) <= _MAX_FILTERS and min(stride) > 0 and min(padding) >= 0):
         return False
     shape = output_shape(x, weight, stride, padding)
     is_short = min(shape) > 0 and 0 < math.prod(shape) * weight[0].numel() <= MAX_PRODUCTS
-    return is_short and max(math.prod(shape), len(x) * x.stride(0)) <= MAX_ELEMENTS // 2 and GATE.is_open(x.device)
+    return is_short and max(math.prod(shape), len(x) * x.stride(0)) <= MAX_ELEMENTS // 2

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mps_sim
 from helpers import relative_error, with_gradients
-from mps_ops.images import prefers_winograd, winograd
+from mps_ops.images import Epilogue, prefers_winograd, winograd
 from mps_ops.volumes import autotuned_conv3d, conv3d
 
 # The largest error in these tests is 3e-6, about ten times that of a direct sum in float32.
@@ -132,3 +132,13 @@ def test_the_autotuner_times_it_on_wide_layers(mps, monkeypatch, channels, is_ti
     [outcome] = conv3d.AUTOTUNER._outcomes.values()
     assert not outcome.faults
     assert ("winograd" in outcome.seconds) == is_timed
+
+
+def test_the_scratch_of_a_large_layer_is_a_quarter_of_its_input(simulate, mps, monkeypatch):
+    monkeypatch.setitem(winograd._MIN_PIECE_ELEMENTS, 3, 1)
+    x, weight = torch.zeros(1, 2, 32, 64, 64).to(mps), torch.zeros(2, 2, 3, 3, 3).to(mps)
+    out = torch.empty_like(x)
+    torch.mps.empty_cache()
+    before = torch.mps.driver_allocated_memory()
+    winograd.convolve(x, weight, ONES, Epilogue(), out=out)
+    assert 0.2 * x.nbytes < torch.mps.driver_allocated_memory() - before < 0.26 * x.nbytes

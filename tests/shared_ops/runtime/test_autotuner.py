@@ -248,7 +248,7 @@ def test_a_later_process_runs_no_trial(toy, x, clock, cache):
     "change",
     [
         lambda patch: patch.setattr(choices, "_chip", lambda device: "Another chip"),
-        lambda patch: patch.setattr(choices, "_our_version", lambda: "another version"),
+        lambda patch: patch.setattr(choices.cache, "ops_digest", lambda: "another version"),
         lambda patch: patch.setattr(torch, "__version__", "2.99.0"),
         lambda patch: patch.setattr("platform.release", lambda: "99.0"),
         lambda patch: patch.setenv("MPS_PORTS_KERNELS", "0"),
@@ -330,6 +330,35 @@ def test_a_shortage_of_memory_during_a_trial_rules_nothing_out(simulate, toy, x,
         tuner.pick(x)
     simulate()
     assert tuner.pick(x) == "new"
+
+
+def gate_that_notes(checks, passes=True):
+    def probe(device, kernel):
+        checks.append(kernel)
+        return [torch.tensor([kernel and not passes], device=device)]
+
+    return KernelGate("toy", probe)
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.001, "new"), (0.003, "old")])
+def test_a_later_process_checks_a_kernel_only_if_it_was_chosen(toy, x, cache, seconds, winner):
+    first, later = [], []
+    for checks in (first, later):
+        assert toy(new=(seconds, double)).pick(x, gates={"new": gate_that_notes(checks)}) == winner
+    assert (any(first), any(later)) == (True, winner == "new")
+
+
+@pytest.mark.parametrize("way", ["in a trial", "saved", "named"])
+def test_a_kernel_that_fails_its_check_is_never_picked(toy, x, cache, monkeypatch, way):
+    monkeypatch.setenv("MPS_PORTS_STRICT", "0")
+    monkeypatch.setenv("MPS_PORTS_TOY", "new" if way == "named" else "auto")
+    if way == "saved":
+        toy(new=(0.001, double)).pick(x)
+    tuner, gates = toy(new=(0.001, double)), {"new": gate_that_notes([], passes=False)}
+    with pytest.warns(RuntimeWarning, match="disagrees"):
+        assert tuner.pick(x, gates=gates) == tuner.pick(x, gates=gates) == "old"
+    # A process in which the kernel works is not held to that choice.
+    assert toy(new=(0.001, double)).pick(x, gates={"new": gate_that_notes([])}) == "new"
 
 
 def test_strict_mode_reaches_through_a_trial(toy, x):
