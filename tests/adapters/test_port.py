@@ -9,6 +9,7 @@ import pickle
 import random
 import sys
 import threading
+import weakref
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -22,6 +23,7 @@ import mps_sim
 from helpers import relative_error, with_gradients
 from mps_ops.compiler import FusedNetwork
 from mps_ops.runtime import Recording
+from mps_ports._core import parity
 from mps_ports._core.networks import graphs, inference
 
 # The largest error in these tests is 2e-7 on the simulator.
@@ -449,6 +451,55 @@ def test_hidden_randomness_fails_the_parity_check(mps, fix, x, fallbacks):
     with torch.no_grad():
         assert not torch.equal(ported(x.to(mps)), ported(x.to(mps)))
     assert fallbacks[WORK] == ["it gives other results than upstream's code"]
+
+
+@pytest.fixture
+def in_new_process(mps, fix, x, monkeypatch, tmp_path):
+    """Return a function that predicts as a new process would, and says whether the parity check ran."""
+    fix()
+    monkeypatch.setenv("MPS_PORTS_SAVE_CHOICES", "1")
+    monkeypatch.setenv("MPS_PORTS_CACHE", str(tmp_path))
+    checks, check = [], graphs._check
+    monkeypatch.setattr(graphs, "_check", lambda *call: checks.append(call) or check(*call))
+
+    @torch.no_grad()
+    def predict(extra=None, scale=1.0):
+        monkeypatch.setattr(parity, "_verdicts", weakref.WeakKeyDictionary())
+        checks.clear()
+        pair(mps, extra)[1](x.to(mps), scale)
+        return bool(checks)
+
+    return predict
+
+
+def test_a_later_process_repeats_the_parity_check_only_for_other_code_or_another_graph(in_new_process, tmp_path):
+    assert [in_new_process(), in_new_process()] == [True, False]
+    assert [in_new_process(scale=2.0), in_new_process(scale=2.0), in_new_process()] == [True, False, False]
+    for file in (tmp_path / "checks").iterdir():
+        file.write_bytes(b"")
+    assert [in_new_process(), in_new_process()] == [True, False]
+
+
+def test_a_saved_check_does_not_cover_code_that_a_trace_misses(in_new_process, fallbacks):
+    """Both functions give the same graph."""
+    assert in_new_process(lambda _, out: out)
+    assert not fallbacks
+    for _ in range(2):
+        assert in_new_process(lambda _, out: 2 * out if type(out) is torch.Tensor else out)
+        assert fallbacks.pop(WORK) == ["it gives other results than upstream's code"]
+
+
+@torch.no_grad()
+def test_calls_that_update_statistics_keep_the_graph(mps, fix, x, monkeypatch):
+    fix()
+    stock, ported = pair(mps)
+    ported(x.to(mps))
+    monkeypatch.setattr(inference._Graphs, "_take_snapshot", lambda *_: pytest.fail("It started again."))
+    for network, given in ((stock, x), (ported, x.to(mps))):
+        network.down[1].train()
+        network(given)
+        network.eval()
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
 
 
 def test_nested_results_keep_their_form(mps, fix, x):

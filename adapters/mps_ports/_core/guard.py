@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 
 from .fallback import NotCovered
 from .ported import Ported, upstream_class
+from .variables import home
 
 # Wrappers from these packages do not count as a replacement: torch's own decorators, and our patches.
 _TRUSTED_PACKAGES = {"torch", "mps_ports"}
@@ -52,8 +53,7 @@ def _package(module_name: str) -> str:
 
 
 def _home(function: object) -> str:
-    """Return the package in which a function was written. ``functools.wraps`` copies ``__module__``, but not this."""
-    return _package(getattr(function, "__globals__", {}).get("__name__", ""))
+    return _package(home(function)) if isinstance(function, FunctionType) else ""
 
 
 def _is_original(kind: type, name: str, method: Any) -> bool:

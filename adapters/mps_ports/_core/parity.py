@@ -6,6 +6,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from mps_ops.runtime import KernelFallbackWarning, hidden_from_the_caller, is_out_of_memory, is_traced
+from mps_ops.runtime import KernelFallbackWarning, cache, hidden_from_the_caller, is_out_of_memory, is_traced
 
 from .fallback import NotCovered
 from .ported import upstream_class
@@ -21,11 +22,15 @@ from .ported import upstream_class
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=nn.Module)
 
-OTHER_RESULTS = "it gives other results than upstream's code"
+_PASSED = "checks"
 # For each object, the result of each check or else the reason why it failed.
 _verdicts: "weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, str | None]]]" = weakref.WeakKeyDictionary()
 # An object's verdicts are forgotten when it has this many.
 _MAX_VERDICTS = 64
+
+
+class OtherResults(NotCovered):
+    """A fast path ran, and its results were not upstream's."""
 
 
 def _agree(ours: Any, theirs: Any, tolerance: float, floor: float) -> bool:
@@ -84,7 +89,7 @@ def require_parity(
     with isolated(device):
         agree = len(got) == len(want) and all(_agree(*pair, tolerance, floor) for pair in zip(got, want, strict=True))
     if not agree:
-        raise NotCovered(OTHER_RESULTS)
+        raise OtherResults("it gives other results than upstream's code")
 
 
 def check_once(owner: object, key: Hashable, check: Callable[[], Result]) -> Result:
@@ -109,6 +114,23 @@ def check_once(owner: object, key: Hashable, check: Callable[[], Result]) -> Res
     if verdict[1] is not None:
         raise NotCovered(verdict[1])
     return verdict[0]
+
+
+def check_once_on_this_machine(key: object, check: Callable[[], object]) -> None:
+    """Run a check, unless it has passed in an earlier process with the same torch and the same source of ours.
+
+    Args:
+        key: All else that the outcome depends on. Only its ``repr`` counts.
+        check: Runs the parity check, and raises ``NotCovered`` if it fails.
+    """
+    if not cache.is_enabled():
+        check()
+        return
+    ours = cache.ops_digest(), cache.source_digest(Path(__file__).parents[1])
+    name = cache.name_for((key, torch.__version__, ours), ".txt")
+    if cache.read(_PASSED, name) != name.encode():
+        check()
+        cache.write(_PASSED, name, name.encode())
 
 
 def is_hook_table(attribute: str) -> bool:

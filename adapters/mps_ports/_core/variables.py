@@ -113,6 +113,11 @@ def _names(code: CodeType) -> frozenset[tuple[str, str]]:
     return frozenset(own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
 
 
+def _instructions(code: CodeType) -> tuple[object, ...]:
+    constants = [_instructions(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.co_qualname, code.co_code, code.co_names, constants
+
+
 def assigned_attributes(function: object) -> set[str]:
     """Return the names of the attributes to which a function's own code assigns."""
     code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
@@ -122,6 +127,7 @@ def assigned_attributes(function: object) -> set[str]:
 def home(value: object) -> str:
     """Return the name of the module in which a function, a class or an object's class was written."""
     if isinstance(value, FunctionType):
+        # functools.wraps copies __module__, but not this.
         return str(value.__globals__.get("__name__", ""))
     if isinstance(value, ModuleType):
         return value.__name__
@@ -137,6 +143,9 @@ class VariableFinder:
     Args:
         classes: The classes of the model's parts.
         names: The methods with which the code starts, in any class that it meets.
+
+    Attributes:
+        code: The instructions of each function that has been followed, in a form that is the same in any process.
     """
 
     def __init__(self, classes: Iterable[type], names: Iterable[str] = ()) -> None:
@@ -146,6 +155,7 @@ class VariableFinder:
         # What has been followed, by its ``id``, and the globals that have been found, by their table's ``id``.
         self._seen: dict[int, object] = {}
         self._globals: set[tuple[int, str]] = set()
+        self.code: list[object] = []
 
     def is_followed(self, value: object) -> bool:
         """Return whether a function, a class, an object's class or a Python module is among the code to follow."""
@@ -163,6 +173,7 @@ class VariableFinder:
         ]
 
     def _of_function(self, function: FunctionType) -> list[Variable]:
+        self.code.append(_instructions(function.__code__))
         found = list(map(_cell, function.__code__.co_freevars, function.__closure__ or ()))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if not is_plain(default):

@@ -49,6 +49,7 @@ class _Batch(NamedTuple):
 
     entries: list[_Input | Fault]
     pixels: np.ndarray
+    is_last: bool
 
 
 def _only_classes(prediction: Tensor, is_wanted: Tensor) -> Tensor:
@@ -86,6 +87,7 @@ class Pipeline:
     def __post_init__(self) -> None:
         self._is_wanted = np.zeros(len(self.class_names), bool)
         self._is_wanted[slice(None) if self.labels is None else list(self.labels)] = True
+        self._previous_length = 0
 
     def _read(self, frame: Frame) -> _Input | Fault:
         try:
@@ -99,7 +101,7 @@ class Pipeline:
 
     def _collect(self, remaining: Iterator[_Input | Fault]) -> _Batch:
         """Return the next batch, which has no entries at the end."""
-        entries, canvases, kept_share = [], [], 0.0
+        entries, canvases, kept_share, is_last = [], [], 0.0, True
         for entry in remaining:
             entries.append(entry)
             if isinstance(entry, _Input):
@@ -107,22 +109,27 @@ class Pipeline:
                 kept_share += entry.kept_share
             is_fatal = isinstance(entry, Fault) and not entry.may_skip
             if len(canvases) == self.batch_size or kept_share > _MAX_KEPT_SHARE or is_fatal:
+                is_last = False
                 break
-        return _Batch(entries, np.stack(canvases) if canvases else np.empty(0))
+        return _Batch(entries, np.stack(canvases) if canvases else np.empty(0), is_last)
 
     @torch.no_grad()
-    def _start(self, pixels: np.ndarray) -> Tensor | None:
+    def _start(self, batch: _Batch) -> Tensor | None:
         """Set the device to work on a batch, and return its prediction without waiting for it."""
-        if not len(pixels):
+        if not (length := len(pixels := batch.pixels)):
             return None
         parameter = next(self.model.parameters())
+        if batch.is_last and length < self._previous_length and not parameter.is_cpu:
+            # Tracing and tuning the network for another shape would take longer than these repeats do.
+            pixels = np.resize(pixels, (self._previous_length, *pixels.shape[1:]))
+        self._previous_length = len(pixels)
 
         def upload(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(parameter.device).to(parameter.dtype)
 
         # An upload waits for the device, so none may come after the network.
         mask = None if self.labels is None else upload(self._is_wanted)
-        prediction = self.model(upload(pixels))
+        prediction = self.model(upload(pixels))[:length]
         commit(parameter.device)
         return prediction if mask is None else _only_classes(prediction, mask)
 
@@ -153,7 +160,7 @@ class Pipeline:
         while (batch := self._collect(remaining)).entries or running:
             finished, rows, has_results = running, self._wait_for(prediction), True
             del prediction
-            running, prediction = batch.entries, self._start(batch.pixels)
+            running, prediction = batch.entries, self._start(batch)
             yield from self._results(finished, rows)
             # A large photo must be gone before the next is decoded, and nothing is read after a fatal fault.
             if running and _must_finish_first(running[-1]):

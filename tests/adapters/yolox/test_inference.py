@@ -23,8 +23,11 @@ import mps_sim
 from helpers import relative_error
 from mps_ops.compiler import FusedNetwork
 from mps_ops.compiler.networks import network
-from mps_ports._core.networks import graphs
-from mps_ports.yolox import Detector, detect, port
+from mps_ops.runtime import Autotuner
+from mps_ports._core.networks import graphs, inference
+from mps_ports.yolox import Detector, detect, named_config, port
+from mps_ports.yolox._media.sources import frame_of_each
+from mps_ports.yolox._pipeline import Pipeline
 from small_yolox import build
 
 # The largest error in these tests is 9e-6. Upstream's own in float32 is then 5e-6.
@@ -76,14 +79,14 @@ def test_results_are_upstreams(mps, fix, images, fallbacks, implementation, dept
     assert not fallbacks
 
 
-@pytest.mark.parametrize(("implementation", "launches"), [("kernel", 103), ("torch", 215)])
-def test_launches_for_one_image(simulate, mps, fix, stock, implementation, launches):
-    """The kernels need under 130, from the upload to the detections. The width of the layers changes no count."""
-    fix(conv2d=implementation, separable_conv2d=implementation)
-    model, image = port(stock).to(mps), np.zeros((40, 30, 3), np.uint8)
+@pytest.mark.parametrize(("choice", "launches"), [("kernel", 103), ("torch", 204)])
+def test_launches_of_nano_for_one_image(simulate, mps, fix, monkeypatch, choice, launches):
+    """The autotuner makes the same choice in each trial. The upload and the NMS take eight of the launches."""
+    monkeypatch.setattr(Autotuner, "pick", lambda *_, **__: choice)
+    model, image = port(named_config("yolox_nano").get_model()).eval().to(mps), np.zeros((40, 30, 3), np.uint8)
 
     def detector():
-        return next(detect(model, [image], (32, 32), "abc", confidence=0, nms=0.5, batch_size=1))
+        return next(detect(model, [image], (32, 32), ["a name"] * 80, confidence=0, nms=0.5, batch_size=1))
 
     for _ in range(2):
         detector()
@@ -91,6 +94,21 @@ def test_launches_for_one_image(simulate, mps, fix, stock, implementation, launc
         assert len(detector()) > 0
     assert counts["launch"].total() <= launches
     assert counts["sync"].total() == 2
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_short_last_batch_needs_no_graph_of_its_own(mps, fix, stock, monkeypatch, kind):
+    fix()
+    images, settings = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8), {"nms": 0.5}
+    settings |= {"size": (32, 32), "class_names": "abc", "confidence": 0}
+    expected = list(detect(port(stock), images, batch_size=1, **settings))
+    traced, make = [], inference.checked_graph
+    monkeypatch.setattr(inference, "checked_graph", lambda *call: traced.append(call[1].tensors[0]) or make(*call))
+    pipeline = Pipeline(stock.to(mps), batch_size=3, **settings)
+    found = list(pipeline(frame_of_each(kind(images)), is_live=kind is iter))
+    assert list(map(len, traced)) == [3]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert relative_error(torch.tensor(ours.boxes), torch.tensor(theirs.boxes)) < TOLERANCE
 
 
 def first_conv(model):

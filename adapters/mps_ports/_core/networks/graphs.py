@@ -15,7 +15,7 @@ from mps_ops.compiler import FusedNetwork, NotTraceable, fuse_network
 
 from ..fallback import NotCovered, require_covered
 from ..guard import Snapshot
-from ..parity import OTHER_RESULTS, check_once, isolated, require_parity, stock_copy
+from ..parity import OtherResults, check_once, check_once_on_this_machine, isolated, require_parity, stock_copy
 from ..variables import assigned_attributes
 from .contents import PLAIN
 from .state import InnerState, Place
@@ -211,7 +211,7 @@ def _check(copy: _Copy, arguments: Values, hidden: Collection[Place]) -> None:
     except NotCovered as reason:
         # A deep network can magnify rounding errors. float64 rules those out, but takes twice the memory.
         # A network whose code names the GPU, or a tensor there, does not run on the CPU at all.
-        _require_parity(copy, arguments, hidden, torch.float64 if str(reason) == OTHER_RESULTS else None)
+        _require_parity(copy, arguments, hidden, torch.float64 if isinstance(reason, OtherResults) else None)
 
 
 def checked_graph(
@@ -241,5 +241,7 @@ def checked_graph(
     graph = _trace(twin, arguments, arguments.tensors, {*state.unwatched, *volatile, *_first_set_in_forward(twin)})
     hidden = {*state.unwatched, *(attribute[:2] for attribute in graph.attributes)}
     # The check is of the tracing and the rewrites, so it holds for each module of a class that has these operators.
-    check_once(type(twin), graph.network.operators, functools.partial(_check, copy, arguments, hidden))
+    # A later process need not repeat it for the same code and the same graph.
+    key, check = (state.outer.code, graph.network.description), functools.partial(_check, copy, arguments, hidden)
+    check_once(type(twin), graph.network.operators, functools.partial(check_once_on_this_machine, key, check))
     return graph

@@ -63,7 +63,6 @@ class _Graphs:
         self._snapshot = Snapshot(model, [_ATTRIBUTE, *(name for _, name in self._volatile)], backward=False)
         self._state = InnerState(model, self._volatile, _ATTRIBUTE)
         self._inner = list(model.modules())[1:]
-        self.updates_statistics = any(isinstance(each, _NORMS) and each.training for each in self._inner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the module holds an empty tuple instead, and needs nothing of ours."""
@@ -132,9 +131,12 @@ class _Graphs:
         return graph.results.with_tensors(tensors)
 
 
-def _current_graphs(model: nn.Module) -> _Graphs:
+def _current_graphs(model: nn.Module) -> _Graphs | None:
+    """Return a module's graphs, or None if its call would update BatchNorm's statistics."""
     graphs = vars(model).get(_ATTRIBUTE)
     if not (isinstance(graphs, _Graphs) and graphs.is_current(model)):
+        if any(isinstance(each, _NORMS) and each.training for each in model.modules()):
+            return None
         graphs = vars(model)[_ATTRIBUTE] = _Graphs(model, graphs)
     return graphs
 
@@ -180,8 +182,7 @@ class Fuser(NamedTuple):
         # DataParallel makes its replicas anew for each call, and they share the network's attributes.
         if torch.is_grad_enabled() or model.training or not is_on_gpu(first) or "_is_replica" in vars(model):
             return upstream(model, *positional, **named)
-        graphs = _current_graphs(model)
-        if graphs.updates_statistics:
+        if (graphs := _current_graphs(model)) is None:
             # A call that recomputes BatchNorm's statistics is no prediction, so it has no fallback to report.
             return upstream(model, *positional, **named)
         cls, work = upstream_class(model), f"Inference with {type(model).__name__}"

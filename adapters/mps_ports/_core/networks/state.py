@@ -42,6 +42,7 @@ class OuterState:
 
     Attributes:
         unwatched: The names of the variables whose changes would go unnoticed.
+        code: The instructions of the functions that it may run, apart from those of frameworks and libraries.
     """
 
     def __init__(self, modules: Collection[nn.Module], held: Iterable[object]) -> None:
@@ -58,6 +59,7 @@ class OuterState:
                 waiting += reading
                 if len(reading) > 1:
                     self._watched.append((variable, reading))
+        self.code = finder.code
         self._arrays = [values_of("", each) for each in met.values() if hasattr(type(each), "__array_finalize__")]
         self._containers = [Container("", each) for each in met.values() if isinstance(each, dict | list | set | deque)]
 

@@ -60,7 +60,7 @@ class _Comparison:
         """What ``traced`` should give for each site."""
         ours, values, rows = self.ours, self._values, self._rows
         scale = self._source.n_obs / len(rows)
-        mean = torch.stack([left @ right for left, right in ours.mean_factors(values, rows)]).prod(0)
+        mean = functools.reduce(torch.mul, (left @ right for left, right in ours.mean_factors(values, rows)))
         dispersion = ours.dispersions(values).cpu()[ours.dispersion_rows(self._chosen)]
         return {
             **{name: _logs(value) for name, value in ours.derived(values).items()},

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .fakes import alias
+
 
 def _memories(nodes: Collection[fx.Node]) -> set[int]:
     values = tree_leaves([node.meta.get("value") for node in nodes])
@@ -32,12 +34,11 @@ def _compute(graph: fx.Graph, wanted: Collection[fx.Node], inputs: Sequence[Tens
     return values
 
 
-def _let_go(graph: fx.Graph, mode: Any) -> None:
+def _let_go(graph: fx.Graph) -> None:
     """Give the nodes other tensors of the same memory, which do not refer to those that the network has seen."""
-    with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView(), mode:
-        for node in graph.nodes:
-            if "value" in node.meta and not node.meta.get("is_outside"):
-                node.meta["value"] = tree_map_only(Tensor, torch.ops.aten.alias.default, node.meta["value"])
+    for node in graph.nodes:
+        if (value := node.meta.get("value")) is not None and not node.meta.get("is_outside"):
+            node.meta["value"] = alias(value) if isinstance(value, Tensor) else tree_map_only(Tensor, alias, value)
 
 
 def _become(fake: Any, real: Tensor) -> None:
@@ -47,17 +48,16 @@ def _become(fake: Any, real: Tensor) -> None:
 
 
 def fill_kept_tensors(
-    graph: fx.Graph, mode: Any, inputs: Sequence[Tensor], alive: Callable[[], list[tuple[Tensor, fx.Node]]]
+    graph: fx.Graph, inputs: Sequence[Tensor], alive: Callable[[], list[tuple[Tensor, fx.Node]]]
 ) -> bool:
     """Turn each fake tensor that has outlived a trace into the real one, and return whether there were any.
 
     Args:
         graph: What was traced, which may have stopped at an error.
-        mode: The ``FakeTensorMode`` of the trace.
         inputs: The real inputs.
         alive: Returns the fake tensors that the network has seen and that still exist, each with its node.
     """
-    _let_go(graph, mode)
+    _let_go(graph)
     if alive():
         gc.collect()  # A reference cycle may be all that holds them.
     if kept := alive():

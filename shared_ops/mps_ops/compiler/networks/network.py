@@ -39,10 +39,13 @@ class FusedNetwork:
 
     Attributes:
         operators: The names of the operators that were traced, in order.
+        description: Text that also has their arguments, and the shapes and dtypes of the network's tensors.
     """
 
     def __init__(self, traced: Trace, device: torch.device) -> None:
         self.operators = tuple(str(node.target) for node in traced.graph.nodes)
+        calls = [(node.args, node.kwargs) for node in traced.graph.nodes]
+        self.description = repr((self.operators, calls, [(each.shape, each.dtype) for each in traced.outside]))
         # Tensors that were made in inference mode could not be overwritten outside it.
         with torch.inference_mode(False), torch.no_grad():
             rewrite(traced)

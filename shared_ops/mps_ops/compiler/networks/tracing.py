@@ -16,7 +16,7 @@ import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -27,11 +27,13 @@ from torch.utils._pytree import tree_leaves
 
 from ..graph import NotTraceable
 from ..tracing import HIDDEN_READS, READS
+from .fakes import Layout, new_fake
 from .kept import fill_kept_tensors
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d)
-_LAYERS = (*CONVOLUTIONS, aten.batch_norm, aten.group_norm, aten.instance_norm)
+_LAYERS: tuple[Any, ...] = (*CONVOLUTIONS, aten.batch_norm, aten.group_norm, aten.instance_norm)
+_LAYERS += (aten.relu, aten.leaky_relu, aten.silu, aten.sigmoid)
 _DROPOUTS: tuple[Any, ...] = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _DROPOUTS += (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
 # A layer of ours may lay its result out in another way than torch's does, which these would show.
@@ -75,24 +77,17 @@ def _place(tensor: Tensor) -> Hashable:
     return tensor.shape, strides, tensor.storage_offset(), tensor.dtype
 
 
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
 def _described(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return _Layout(tuple(value.shape), value.stride(), value.dtype, value.device)
+        return Layout.of(value)
     return tuple(value) if isinstance(value, list) else value
 
 
 @functools.lru_cache(maxsize=4096)
 def _layout_of_result(layer: Any, *arguments: Any) -> Any:
-    """Describe what a convolution or a norm returns. Faking their weights would take most of a trace's time."""
+    """Describe what a layer returns. Faking its weights would take most of a trace's time."""
     fakes = (
-        torch.empty_strided(*each[:2], dtype=each.dtype, device=each.device) if isinstance(each, _Layout) else each
+        torch.empty_strided(*each[:2], dtype=each.dtype, device=each.device) if isinstance(each, Layout) else each
         for each in arguments
     )
     result = layer(*fakes)
@@ -103,9 +98,9 @@ def _layout_of_result(layer: Any, *arguments: Any) -> Any:
 class _Recorder(TorchDispatchMode):
     """Adds a node for each operator. One that works in place is recorded without that, where nothing could tell."""
 
-    def __init__(self, fake_class: type[Tensor]) -> None:
+    def __init__(self, fake_class: type[Tensor], mode: object) -> None:
         super().__init__()
-        self.trace, self._fake_class = Trace(), fake_class
+        self.trace, self._fake_class, self._mode = Trace(), fake_class, mode
         # The latest node of each place in each memory. The nodes keep their tensors alive, so no key is used twice.
         self._nodes: dict[int, dict[Hashable, fx.Node]] = defaultdict(dict)
         self._real: dict[int, fx.Node] = {}
@@ -157,7 +152,7 @@ class _Recorder(TorchDispatchMode):
             return None
         if target.namespace != "aten" or name == "copy_" or torch.Tag.nondeterministic_seeded in target.tags:
             return None
-        return other if _place(other(*args, **kwargs)) == _place(first) else None
+        return other if _place(self._result(other, args, kwargs)) == _place(first) else None
 
     def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, packet = kwargs or {}, target.overloadpacket
@@ -184,13 +179,15 @@ class _Recorder(TorchDispatchMode):
         if len(written) == 1 and written[0] is args[0] and (other := self._out_of_place(target, args, kwargs)):
             self._note(args[0], self._add(other, args, kwargs))
             return args[0]
-        if packet not in _LAYERS:
-            return self._record(target, args, kwargs, target(*args, **kwargs), written)
-        keeps_layout = packet not in CONVOLUTIONS and args[0].is_contiguous()
-        layout: Any = _described(args[0]) if keeps_layout else _layout_of_result(target, *map(_described, args))
-        shape, strides, dtype, device = layout
-        result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        return self._record(target, args, kwargs, result)
+        return self._record(target, args, kwargs, self._result(target, args, kwargs), written)
+
+    def _result(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Return an operator's fake result. That of a usual layer needs no call of it."""
+        if (packet := target.overloadpacket) not in _LAYERS or kwargs:
+            return target(*args, **kwargs)
+        keeps_layout = packet not in CONVOLUTIONS and args[0].is_contiguous() and args[0].is_floating_point()
+        layout = Layout.of(args[0]) if keeps_layout else _layout_of_result(target, *map(_described, args))
+        return new_fake(self._fake_class, self._mode, layout)
 
     def _add(self, target: Any, args: Any, kwargs: Any, has_effect: bool = False) -> fx.Node:
         node = self.trace.graph.call_function(target, *map_aggregate((args, kwargs), self.node_of))
@@ -266,8 +263,8 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], c
     try:
         from torch._subclasses import fake_tensor  # Its first use imports torch's compiler, which takes a second.
 
-        recorder = _Recorder(fake_tensor.FakeTensor)
         modes = _without_error_logs(fake_tensor.__name__), fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        recorder = _Recorder(fake_tensor.FakeTensor, modes[1])
     except (ImportError, AttributeError) as error:
         raise NotTraceable("this release lacks torch._subclasses.fake_tensor's classes") from error
 
@@ -291,7 +288,7 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], c
         fault.__cause__ = None if fault is error else error
         traceback.clear_frames(error.__traceback__)
     clean_up()
-    if fill_kept_tensors(recorder.trace.graph, modes[1], inputs, recorder.alive):
+    if fill_kept_tensors(recorder.trace.graph, inputs, recorder.alive):
         recorder.refuse("it keeps a tensor from its forward pass")
     if recorder.fault:
         raise recorder.fault
