@@ -6,10 +6,10 @@ A job has the sizes small and large. Its ways are port (the changed import), pat
 names, all jobs run in all sizes and ways. For example, jpeg:large:port,run leaves out the small input and the patch.
 With --tiny, only jpeg runs, unless you name others or "all".
 
-A job's first way runs twice. Its "first time" compiles the kernels and times the choices, as on a new machine, and the
-later processes find those in the cache. "whole" is a process's time from start to exit, and "after imports" leaves out
-Python's start, every import, and the exit. The last table goes from the lowest gain up.
-On a Mac, stock runs on the CPU, except for CAREamics, which picks its own device.
+A job's first way runs twice on its first size. Its "first time" compiles the kernels and times the choices, as on a new
+machine, and the job's later processes find those in the cache. "whole" is a process's time from start to exit, and
+"after imports" leaves out Python's start, every import, and the exit. The last table goes from the lowest gain up.
+On a Mac, stock runs on the CPU, except for CAREamics, which picks its own device. Stock PyG needs pyg-lib.
 """
 
 import argparse
@@ -27,7 +27,7 @@ import torch
 
 from _run import Run, argument_parser
 from _timing import verdict
-from jobs import FIGURES, SETTINGS
+from jobs import FIGURES, PYG_EXTENSIONS, SETTINGS
 from jobs.table import JOBS, SIZES, Job
 
 BENCHMARK, THREADS, FIRST_TIME = "jobs", 4, "first time"
@@ -38,10 +38,10 @@ _LINES_OF_A_FAILURE = 15
 
 
 class Request(NamedTuple):
-    """A job in one size, and the ways in which to do it."""
+    """A job, and the sizes and the ways in which to do it."""
 
     job: Job
-    size: str
+    sizes: tuple[str, ...]
     ways: tuple[str, ...]
 
 
@@ -71,7 +71,7 @@ def requests(names: list[str], is_tiny: bool) -> list[Request]:
         ways = tuple(listed.split(",")) if listed else job.ways
         if size not in ("", *SIZES) or not set(ways) <= set(job.ways):
             raise ValueError(f"{name} has the sizes {' and '.join(SIZES)}, and the ways {', '.join(job.ways)}")
-        found += [Request(job, each, ways) for each in (["tiny"] if is_tiny else [size] if size else SIZES)]
+        found.append(Request(job, ("tiny",) if is_tiny else (size,) if size else SIZES, ways))
     return found
 
 
@@ -95,7 +95,9 @@ def in_new_process(folder: Path, settings: dict[str, Any], timeout: float, cache
     with (folder / "output.txt").open("w+", errors="replace") as output:
         command, start = [sys.executable, "-m", "jobs.process"], time.perf_counter()
         try:
-            subprocess.run(command, cwd=folder, env=variables, stdout=output, stderr=output, timeout=timeout, check=True)
+            subprocess.run(
+                command, cwd=folder, env=variables, stdout=output, stderr=output, timeout=timeout, check=True
+            )
         except subprocess.SubprocessError as error:
             output.seek(0)
             raise RuntimeError(f"{error}\n{''.join(output.readlines()[-_LINES_OF_A_FAILURE:])}") from None
@@ -104,9 +106,9 @@ def in_new_process(folder: Path, settings: dict[str, Any], timeout: float, cache
 
 
 def stock_side(job: Job) -> str | None:
-    """Return "stock", or the job's peer if PyG lacks the compiled package that stock needs."""
-    can_run = job.port != "pyg" or any(map(importlib.util.find_spec, ("pyg_lib", "torch_cluster")))
-    return "stock" if can_run else job.peer
+    """Return the job's peer, or "stock", or None if PyG lacks the compiled package that stock needs."""
+    can_run = job.port != "pyg" or any(map(importlib.util.find_spec, PYG_EXTENSIONS))
+    return job.peer or ("stock" if can_run else None)
 
 
 class Jobs:
@@ -149,33 +151,34 @@ class Jobs:
     def _side(self, case: str, way: str, folder: Path, settings: dict[str, Any]) -> dict[str, float]:
         """Record and return one side's figures. There are none if it fails."""
         try:
-            figures = in_new_process(folder / way, settings, self._timeout)
+            figures = in_new_process(folder / way, settings, self._timeout, folder.parent / "cache")
         except RuntimeError as error:
             self._fail(f"{case} | {way}", error)
             return {}
         return {name: self._run.record(BENCHMARK, case, way, name, *rest, self._device) for name, *rest in figures}  # type: ignore[arg-type,call-arg]
 
-    def do(self, request: Request, folder: Path) -> None:
-        """Write a job's inputs into an empty folder, and time each way and stock."""
+    def do(self, request: Request, size: str, folder: Path) -> None:
+        """Write a job's inputs into a new folder, and time each way and stock. The cache lies beside that folder."""
         job, inputs = request.job, folder / "inputs"
-        numbers = self._common | job.numbers_for(request.size) | {"inputs": str(inputs)}
+        numbers = self._common | job.numbers_for(size) | {"inputs": str(inputs)}
         case = job.title.format(**numbers)
         if job.port == "pointnet" and not numbers["checkout"]:
             print(f"{case}: left out, since it needs --checkout.")
             return
         try:
-            inputs.mkdir()
+            inputs.mkdir(parents=True)
             torch.manual_seed(0)
             job.write_inputs(inputs, **numbers)
             if job.preparation:
-                in_new_process(inputs, self._settings(job, numbers, "recipe", job.preparation), self._timeout)
+                settings = self._settings(job, numbers, "recipe", job.preparation)
+                in_new_process(inputs, settings, self._timeout, inputs / "cache")
         except Exception as error:
             self._fail(f"{case} | its inputs", error)
             return
         if not (other := stock_side(job)):
             print(f"{case}: stock is left out, since it needs pyg-lib or torch-cluster.")
         stock = self._side(case, other, folder, self._settings(job, numbers, other, job.command)) if other else {}
-        first = [] if self._run.tiny else [(FIRST_TIME, request.ways[0])]
+        first = [(FIRST_TIME, request.ways[0])] if size == request.sizes[0] != "tiny" else []
         for name, way in [*first, *zip(request.ways, request.ways, strict=True)]:
             if figures := self._side(case, name, folder, self._settings(job, numbers, way, job.command)):
                 self.results.append(result := Result(case, name, figures, stock))
@@ -211,7 +214,8 @@ def main() -> None:
     jobs = Jobs(options)
     for request in wanted:
         with tempfile.TemporaryDirectory() as folder:
-            jobs.do(request, Path(folder))
+            for size in request.sizes:
+                jobs.do(request, size, Path(folder, size))
     show(jobs.results)
     if jobs.failures:
         raise RuntimeError("\n".join(["These failed:", *jobs.failures]))

@@ -135,7 +135,7 @@ def test_the_jobs_go_on_after_a_failure_and_are_sorted_by_gain(script, tmp_path,
     bench = script("bench_jobs")
     seconds = {"stock": 6, "port": 1, "run": 3}
 
-    def side(folder, settings, timeout):
+    def side(folder, settings, timeout, cache):
         if settings["way"] == "patch":
             raise RuntimeError("It broke.")
         return [(bench.WHOLE, seconds[settings["way"]] + 2, "s"), (bench.AFTER_IMPORTS, seconds[settings["way"]], "s")]

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 SETTINGS, FIGURES = "settings.json", "figures.jsonl"
+# The compiled packages with stock PyG's sampling and search.
+PYG_EXTENSIONS = "pyg_lib", "torch_cluster"
 
 
 def settings() -> SimpleNamespace:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import note, settings
+from . import PYG_EXTENSIONS, note, settings
 
 
 class ImportClock:
@@ -48,6 +48,9 @@ def start(way: str, program: str, port: str, command: list[str]) -> None:
 
 def main() -> None:
     job = settings()
+    if job.way != "stock":
+        # The patch would leave an NVIDIA GPU's searches to these, where a Mac's are ours.
+        sys.modules.update(dict.fromkeys(PYG_EXTENSIONS))  # type: ignore[arg-type]
     if job.laptop:
         importlib.import_module("_run").use_laptop_slice()
     imports, begun = ImportClock(), time.perf_counter()

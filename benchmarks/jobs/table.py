@@ -22,7 +22,7 @@ class Job(NamedTuple):
         ways: The ways in which it uses the port.
         command: The arguments of ``mps-recipes``, if it is a recipe.
         preparation: Those of a recipe that first trains its model, and is not timed.
-        peer: What stands in for stock, if that is not installed.
+        peer: What stands in for stock, as a faster alternative to it.
         target: How many times as fast as stock the large job must be through the changed import, after the imports.
     """
 
@@ -65,13 +65,13 @@ JOBS = {
     "jpeg": Job(
         "YOLOX-Nano from JPEG files to boxes, {files:,} of {width} × {height}",
         *("yolox", "detect_objects", inputs.labelled_photos),
-        _PHOTOS | {"files": (3, 48, 2048)},
+        _PHOTOS | {"files": (3, 50, 2050)},
         target=3,
     ),
     "video": Job(
         "YOLOX-Nano from a video to boxes, {frames:,} frames of {width:,} × {height}",
         *("yolox", "detect_objects", inputs.video),
-        {"frames": (3, 96, 1024), "width": (96, 1280, 1280), "height": (72, 720, 720), "source": "video.mp4"},
+        {"frames": (3, 100, 1030), "width": (96, 1280, 1280), "height": (72, 720, 720), "source": "video.mp4"},
         target=3,
     ),
     "denoise-2d": Job(
@@ -94,7 +94,7 @@ JOBS = {
         "yolox-demo --weights {inputs}/weights.pth --path {inputs}/photos --batch-size 16",
         "{files} JPEG files",
         *("yolox", "detect_objects", inputs.labelled_photos),
-        _PHOTOS | {"files": (3, 48, 768)},
+        _PHOTOS | {"files": (3, 50, 750)},
     ),
     "denoise-3d": Job(
         f"N2V in 3-D, one epoch on a TIFF file of {_STACK}, and denoising it",
@@ -103,7 +103,7 @@ JOBS = {
     "phone-photos": Job(
         "YOLOX-Nano on {files} JPEG files of {width:,} × {height:,}",
         *("yolox", "detect_objects", inputs.labelled_photos),
-        {"files": (3, 8, 128), "width": (96, 4032, 4032), "height": (72, 3024, 3024), "source": "photos"},
+        {"files": (3, 8, 100), "width": (96, 4032, 4032), "height": (72, 3024, 3024), "source": "photos"},
     ),
     "mapping": Job(
         "cell2location from files to abundances, {spots:,} × {genes:,}, {epochs} epochs and {samples} samples",
@@ -112,7 +112,7 @@ JOBS = {
     "yolox-eval": _recipe(
         f"yolox-eval {_COCO_OPTIONS} --val-annotations all.json",
         "{files} JPEG files",
-        *("yolox", "yolox_tools", inputs.labelled_photos, _COCO | {"files": (3, 48, 768), "task": "evaluate"}),
+        *("yolox", "yolox_tools", inputs.labelled_photos, _COCO | {"files": (3, 50, 750), "task": "evaluate"}),
     ),
     "yolox-train": _recipe(
         f"yolox-train {_COCO_OPTIONS} --val-annotations few.json --train-images photos --train-annotations all.json "
@@ -127,7 +127,7 @@ JOBS = {
     "flywing-model": _recipe(
         "flywing --model {inputs}/out/model.ckpt --stack {inputs}/stacks",
         f"a trained model on {{files}} stacks of {_STACK}",
-        *("careamics", "denoise", inputs.stacks, _STACKS | {"files": (2, 2, 4), "epochs": 0}),
+        *("careamics", "denoise", inputs.stacks, _STACKS | {"files": 2, "epochs": 0}),
         preparation=_FLYWING,
     ),
     "cell2location": _recipe(
@@ -139,7 +139,7 @@ JOBS = {
     "scvi-integration": _recipe(
         "scvi-integration --data {inputs}/cells.h5ad --batch-key batch --labels-key label --epochs {epochs}",
         "{cells:,} × {genes:,}, {epochs} epochs",
-        *("scvi", "integrate", inputs.cells, _CELLS),
+        *("scvi", "integrate", inputs.cells, _CELLS | {"cells": (2300, 3000, 8000), "epochs": (1, 8, 20)}),
     ),
     "pointnet": Job(
         f"yanx27's PointNet++, {{epochs}} epochs on {_CLOUDS}",

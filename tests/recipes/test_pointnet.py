@@ -17,8 +17,8 @@ import mps_sim
 import released
 from helpers import Touches
 from mps_recipes._shared.run import Run
-from mps_recipes.pointnet import classification, files, segmentation, shapes, training
-from mps_recipes.pointnet.networks import Classifier
+from mps_recipes.pointnet import classification, files, prediction, segmentation, shapes, training
+from mps_recipes.pointnet.networks import Classifier, Segmenter
 from mps_recipes.pointnet.prediction import Predictor
 
 RESULTS = {"checkpoint.pt", "history.png", "metrics.json", "predictions.png"}
@@ -91,6 +91,23 @@ def test_quick_classification(recipe, mps, capsys):
     # Python gives the same for one shape alone, also on another device.
     alone = Predictor(model, "cpu")(np.loadtxt("new/more/7.xyz"))
     np.testing.assert_allclose(alone[scores.columns], scores[-1:], atol=1e-3)
+
+
+@pytest.mark.parametrize("network", [Classifier, Segmenter])
+def test_shapes_share_batches_and_get_the_results_that_they_get_alone(recipe, monkeypatch, network):
+    torch.save({"model": network(3).state_dict(), "labels": list("abc"), "points": 32, "settings": {}}, "model.pt")
+    Path("new").mkdir()
+    for number, count in enumerate((20, 32, 70, 33, 64)):
+        np.savetxt(f"new/{number}.txt", np.random.default_rng(number).random((count, 6)))
+    monkeypatch.setattr(prediction, "_POINTS_IN_A_BATCH", 7 * 32)
+    batches, forward = [], network.forward
+    monkeypatch.setattr(network, "forward", lambda self, batch: batches.append(len(batch)) or forward(self, batch))
+    assert recipe("pointnet-predict", "--model", "model.pt", "--data", "new", "--device", "cpu", "--out", "out") is None
+    assert batches == ([7, 7, 6] if network is Classifier else [7, 2])
+    table, predictor = pd.read_csv("out/predictions.csv"), Predictor("model.pt", "cpu")
+    for name, rows in table.groupby("file"):
+        alone = predictor(f"new/{name}").select_dtypes("number")
+        np.testing.assert_allclose(rows[alone.columns], alone, rtol=1e-6)
 
 
 @pytest.mark.slow

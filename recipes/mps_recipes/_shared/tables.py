@@ -192,7 +192,8 @@ def _counts_from(start: int, cells: list[str]) -> bool:
 
 def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: bool) -> int:
     """Return how many of the top rows are titles, comments, empty or a header."""
-    with_numbers = [cells for cells, is_comment in rows if not is_comment and any(map(_NUMBER_OR_GROUPS.fullmatch, cells))]
+    plain = [(number, cells) for number, (cells, is_comment) in enumerate(rows) if not is_comment]
+    with_numbers = [cells for _, cells in plain if any(map(_NUMBER_OR_GROUPS.fullmatch, cells))]
     typical = with_numbers[len(with_numbers) // 2]
 
     def is_data(cells: list[str]) -> bool:
@@ -203,7 +204,6 @@ def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: b
     def kinds(cells: list[str]) -> list[int]:
         return [_count_numbers([cell]) for cell in cells if cell]
 
-    plain = [(number, cells) for number, (cells, is_comment) in enumerate(rows) if not is_comment]
     # A line such as "Voxel size,0.5,0.5,2" is a title if it is unlike a typical row, and a row of names follows.
     unlike = itertools.takewhile(lambda row: kinds(row[1]) != kinds(typical), plain)
     names_at = next((number for number, cells in unlike if kinds(cells) == [0] * len(kinds(typical))), 0)

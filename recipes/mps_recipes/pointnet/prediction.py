@@ -168,7 +168,7 @@ class Predictor:
             # The device works on the batch before while this one is sampled and joined.
             batch = Batch.from_data_list(group, exclude_keys=["rows"]) if group else None
             finished = () if running is None else running.cpu().split(self.points if self.segments else 1)
-            running = self._network(batch.to(self._device)).softmax(1) if group else None
+            running = None if batch is None else self._network(batch.to(self._device)).softmax(1)
             yield from finished
 
     def _parts(self, shape: Data, samples: list[Data], scores: Tensor) -> pd.DataFrame:
