@@ -7,9 +7,9 @@ from _tables import cases, markdown, ratio
 JOBS = {
     "Training cell2location on a slide of 4,035 spots": ("cell2location", "Mapping, an epoch"),
     "Training scVI on 18,641 cells": ("scvi", "scVI"),
-    "Finding objects in 2,048 JPEG files, after the imports": (
+    "Finding objects in 2,050 JPEG files, after the imports": (
         "jobs",
-        "YOLOX-Nano from JPEG files to boxes, 2,048 of 640 × 480",
+        "YOLOX-Nano from JPEG files to boxes, 2,050 of 640 × 480",
     ),
     "Training N2V in 2-D and denoising 24 files, after the imports": (
         "jobs",

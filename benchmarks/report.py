@@ -14,6 +14,7 @@ from pathlib import Path
 
 import chart
 from _headlines import headlines
+from _job_figures import job_figures
 from _results import Row, merge, read
 from _tables import Column, Table, factor, figure, find, ratio
 
@@ -46,17 +47,6 @@ def _judgement(trial: str) -> Column:
         row = find(rows, trial, "judged rightly")
         words = ("fails", "passes") if trial == _TRIALS[0] else ("missed", "caught")
         return words[int(row.value)] if row else ""
-
-    return cell
-
-
-def _gain_over(theirs: str, ours: str, measure: str) -> Column:
-    """Return a column of one side's figure over another's. The port's column also serves a recipe."""
-
-    def cell(rows: list[Row]) -> str:
-        above = find(rows, theirs, measure) or find(rows, "SciPy", measure)
-        below = find(rows, ours, measure) or (find(rows, "recipe", measure) if ours == "port" else None)
-        return factor(float(above.value) / float(below.value)) if above and below else ""
 
     return cell
 
@@ -150,18 +140,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         },
         title="Cells × genes",
     ),
-    "jobs": Table(
-        "jobs",
-        "bench_jobs.py --weights WEIGHTS --photos PHOTOS",
-        {
-            "Stock": lambda rows: figure("stock", "after imports")(rows) or figure("SciPy", "after imports")(rows),
-            "Times faster": _gain_over("stock", "port", "after imports"),
-            "The first time": _gain_over("stock", "first time", "after imports"),
-            "Under `run`": _gain_over("stock", "run", "after imports"),
-            "With the imports": _gain_over("stock", "port", "whole"),
-            "For each further image": _gain_over("stock", "port", "each further image"),
-        },
-    ),
+    "jobs": job_figures,
     "networks": Table(
         "networks",
         "bench_networks.py --no-compile",
