@@ -174,9 +174,10 @@ def _split(top: list[str], separator: str) -> list[tuple[list[str], bool]]:
     marks = list(map(_COMMENT.match, lines))
     bare = (line[mark.end() :] if mark else line for line, mark in zip(lines, marks, strict=True))
     reader, rows, start = csv.reader(bare, delimiter=separator, skipinitialspace=True), [], 0
+    # Between blanks, the unit in "x [mm]" looks like a column of its own.
+    has_units = separator == " " and any(bracket in "".join(top) for bracket in "[(")
     for cells in reader:
-        # Between blanks, the unit in "x [mm]" looks like a column of its own.
-        kept = itertools.filterfalse(_UNIT.fullmatch, cells) if separator == " " else cells
+        kept = itertools.filterfalse(_UNIT.fullmatch, cells) if has_units else cells
         rows.append((list(map(str.strip, kept)), bool(marks[start])))
         start = reader.line_num
     return rows
@@ -228,15 +229,17 @@ def _first_row(rows: list[tuple[list[str], bool]], separator: str, has_header: b
     return 1 + min(full, default=(False, start))[1]
 
 
-def _decimal_mark(sample: list[list[str]], separator: str) -> str | None:
+def _decimal_mark(columns: list[tuple[str, ...]], separator: str) -> str | None:
     """Return what the first rows show the decimal mark to be, as ``Table.decimal``. ``numbers`` checks the others."""
-    columns = [list(filter(NUMBER.fullmatch, column)) for column in itertools.zip_longest(*sample, fillvalue="")]
-    text = " ".join(itertools.chain(*columns))
-    if "." in text:
+
+    def any_number_has(pattern: str) -> bool:
+        return any(map(NUMBER.fullmatch, filter(re.compile(pattern).search, itertools.chain(*columns))))
+
+    if any_number_has(r"\."):
         # Where a spreadsheet separates cells with semicolons, it separates thousands with points.
-        return None if separator == ";" and not re.search(_DECIMAL, text) else "."
-    always = sum(bool(column) and all("," in cell for cell in column) for column in columns)
-    return "," if always >= 3 or re.search(_DECIMAL, text) else "."
+        return None if separator == ";" and not any_number_has(_DECIMAL) else "."
+    always = sum({"," in cell for cell in filter(NUMBER.fullmatch, column)} == {True} for column in columns)
+    return "," if always >= 3 or any_number_has(_DECIMAL) else "."
 
 
 def read_table(path: Path, *, has_header: bool = False) -> Table:
@@ -259,11 +262,11 @@ def read_table(path: Path, *, has_header: bool = False) -> Table:
             raise ValueError(
                 "it has no row of numbers. It must be text in UTF-8, with one kind of separator between its cells"
             ) from error
-        sample = [cells for cells, is_comment in top[start:] if not is_comment]
-        decimal = _decimal_mark(sample, separator)
+        sample = (cells for cells, is_comment in top[start:] if not is_comment)
+        decimal = _decimal_mark(columns := list(itertools.zip_longest(*sample, fillvalue="")), separator)
         # A name such as 007 would lose its zeros as a number.
         as_text = re.compile(r"0\d+" if decimal else r"0\d+|.*\..*")
-        texts = {place: str for cells in sample for place, cell in enumerate(cells) if as_text.fullmatch(cell)}
+        texts = {place: str for place, cells in enumerate(columns) if any(map(as_text.fullmatch, cells))}
         text.seek(0)
         rows = pd.read_csv(
             _WithoutComments(text),
