@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ._core.adam import fuse_adam
 from ._core.device import default_device, gpu_name
 from ._core.download import fetch
 from ._core.extras import require
@@ -20,6 +21,7 @@ __all__ = [
     "default_device",
     "fetch",
     "first_few",
+    "fuse_adam",
     "gpu_name",
     "is_system_file",
     "require",

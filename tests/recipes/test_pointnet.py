@@ -11,6 +11,7 @@ import torch
 import trimesh
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import PointNetConv
+from torchmetrics.functional.classification import multiclass_jaccard_index
 
 import mps_ports
 import mps_sim
@@ -121,6 +122,13 @@ def test_real_furniture(recipe, real_data):
     assert recipe("pointnet-classification", "--data", "shapes", *options) is None
     found = metrics("out")
     assert found["accuracy"] > 1.5 * found["majority_accuracy"]
+
+
+@pytest.mark.parametrize("parts", [2, 3, 30])
+def test_a_shapes_iou_is_that_of_torchmetrics(parts):
+    predicted, true = torch.randint(parts, (2, 20), generator=torch.Generator().manual_seed(parts))
+    expected = multiclass_jaccard_index(predicted, true, parts, "none", zero_division=1).mean()
+    torch.testing.assert_close(segmentation._iou(predicted, true, parts), expected)
 
 
 def test_quick_segmentation(recipe):
@@ -318,6 +326,17 @@ def test_a_resumed_run_equals_one_that_was_never_stopped(recipe, monkeypatch, ca
         assert json.loads(Path("shapes/out/metrics.json").read_text())["history"] == whole["history"]
     resumed, earlier = (torch.load(f"shapes/out/{folder}/checkpoint.pt") for folder in (".", "earlier-runs/1"))
     torch.testing.assert_close(resumed["model"], earlier["model"], rtol=0, atol=0)
+
+
+def test_adam_is_fused_on_the_gpu_and_resumes_on_any_device(recipe, simulate, mps):
+    write_clouds("shapes/a", "shapes/b")
+    command = "pointnet-classification", "--data", "shapes", "--points", 16, "--out", "out"
+    for epochs, device in enumerate(("mps", "cpu", "mps"), 1):
+        with mps_sim.count() as counts:
+            assert recipe(*command, "--device", device, "--epochs", epochs, *["--resume"] * (epochs > 1)) is None
+        assert (counts["launch"]["aten::_fused_adam_"], counts["launch"]["aten::addcdiv_"]) == (device == "mps", 0)
+        saved = torch.load("out/checkpoint.pt")["optimizer"]
+        assert (saved["param_groups"][0]["fused"], saved["state"][0]["step"]) == (None, epochs)
 
 
 def test_sizes_past_the_limits_or_the_memory_are_refused(recipe, capsys):

@@ -122,7 +122,7 @@ class _Rebind(_Change):
 
     def _rebind(self, undo: ExitStack) -> None:
         replacements = {id(original): replacement for original, replacement in self.pairs}
-        found = _names_of({id(each) for pair in self.pairs for each in pair}, self.scope)
+        found = _names_of([each for pair in self.pairs for each in pair], self.scope)
         undo.callback(self._restore, {(module, name) for module, name, value in found if id(value) not in replacements})
         # Writing to the namespace bypasses a module's own __setattr__, which could refuse halfway through the list.
         for module, name, value in found:
@@ -130,7 +130,7 @@ class _Rebind(_Change):
 
     def _restore(self, imported_from_port: set[tuple[ModuleType, str]]) -> None:
         originals = {id(replacement): original for original, replacement in self.pairs}
-        for module, name, replacement in _names_of(set(originals), self.scope):
+        for module, name, replacement in _names_of([replacement for _, replacement in self.pairs], self.scope):
             original = originals[id(replacement)]
             # A module that uses the port's own name, such as CAREamistMPS, has asked for the port and keeps it.
             has_ports_name = name == replacement.__name__ != original.__name__
@@ -143,14 +143,17 @@ def _namespace(module: ModuleType) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__")
 
 
-def _names_of(ids: set[int], scope: str) -> list[tuple[ModuleType, str, Any]]:
+def _names_of(objects: list[Any], scope: str) -> list[tuple[ModuleType, str, Any]]:
     """Return the module, the name and the value wherever one of these objects is held, outside mps_ports itself."""
+    # This tells objects apart as `id` does, but runs no audit hook. filelock has one, which would run for each name.
+    identity = object.__hash__
+    ids = set(map(identity, objects))
     return [
         (module, name, value)
         for module_name, module in sys.modules.copy().items()
         if (package := module_name.partition(".")[0]) != "mps_ports" and scope in ("", package)
         # This passes over most modules without copying their names.
-        if issubclass(type(module), ModuleType) and not ids.isdisjoint(map(id, _namespace(module).values()))
+        if issubclass(type(module), ModuleType) and not ids.isdisjoint(map(identity, _namespace(module).values()))
         for name, value in _namespace(module).copy().items()
-        if id(value) in ids
+        if identity(value) in ids
     ]

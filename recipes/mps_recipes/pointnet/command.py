@@ -31,7 +31,7 @@ Columns = Annotated[
 
 def _require_frameworks() -> None:
     """Raise an error that names the cause if a package is missing, or if this torch is too new for PyG."""
-    require("pyg", "pandas", "pyarrow", "torch_geometric", "torchmetrics", "trimesh")
+    require("pyg", "pandas", "pyarrow", "torch_geometric", "trimesh")
     import mps_ports.pyg  # noqa: F401  (importing it makes the second check)
 
 

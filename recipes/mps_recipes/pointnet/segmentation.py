@@ -11,7 +11,6 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import ShapeNet
 from torch_geometric.transforms import Compose, FixedPoints, RandomJitter, RandomRotate
-from torchmetrics.functional.classification import multiclass_jaccard_index
 
 from .._shared.digest import digest
 from .._shared.folders import report_skipped
@@ -116,7 +115,8 @@ def _augmentation(points: int) -> Compose:
 
 def _iou(predicted: Tensor, true: Tensor, num_parts: int) -> Tensor:
     """Return one shape's intersection over union, averaged over the parts. One that is in neither counts as 1."""
-    return multiclass_jaccard_index(predicted, true, max(num_parts, 2), "none", zero_division=1).mean()
+    both, *each = (parts.bincount(minlength=num_parts) for parts in (true[predicted == true], predicted, true))
+    return (both / (each[0] + each[1] - both)).nan_to_num(1).mean()
 
 
 def _plot_predictions(held_out: list[Data], predictions: tuple[Tensor, ...], num_parts: int) -> None:

@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 import mps_ports
+from mps_ports.support import fuse_adam
 
 from .._shared.checkpoints import Checkpoints, require_epochs_left, require_same
 from .._shared.digest import CONTENT
@@ -167,7 +168,7 @@ def fit(
         ValueError: If the run to resume had other data or settings.
     """
     model.to(run.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=_LEARNING_RATE)
+    fuse_adam(optimizer := torch.optim.Adam(model.parameters(), lr=_LEARNING_RATE))
     loader = _training_loader(split.training, transform, settings.batch_size)
     history = History(loss=[], held_out=[])
     # A resumed run must have the same settings. Checkpoints store these keys, so they cannot be renamed.

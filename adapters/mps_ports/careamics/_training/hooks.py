@@ -9,6 +9,7 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.data import CareamicsDataModule
 from careamics.lightning.modules import CAREamicsModule
 
+from ..._core.adam import fuse_adam
 from ..._core.fallback import report_fallback
 from ..._core.wrapping import Method
 from .._data.prefetch import allow_prefetching, prefetching
@@ -61,22 +62,9 @@ def backward(upstream: Method, module: CAREamicsModule, *arguments: object, **op
         upstream(module, *arguments, **options)
 
 
-def _state_with_fused(fused: bool | None, optimizer: torch.optim.Adam, state: dict[str, Any]) -> dict[str, Any]:
-    """Return an optimiser's state dictionary with ``fused`` set in every parameter group."""
-    return state | {"param_groups": [group | {"fused": fused} for group in state["param_groups"]]}
-
-
 def configure_optimizers(upstream: Method, module: CAREamicsModule) -> object:
-    """Fuse Adam unless the user chose an implementation. Unfused, it takes several launches for each parameter."""
+    """Fuse Adam unless the user chose an implementation."""
     configuration = upstream(module)
-    optimizer = configuration.get("optimizer") if isinstance(configuration, dict) else None
-    float32_on_gpu = all((p.is_mps or p.is_cuda) and p.dtype == torch.float32 for p in module.parameters())
-    if type(optimizer) is torch.optim.Adam and float32_on_gpu:
-        chosen = optimizer.defaults
-        if chosen["fused"] is None and chosen["foreach"] is None and not chosen["differentiable"]:
-            for group in optimizer.param_groups:
-                group["fused"] = True
-            # Checkpoints hold upstream's setting, so that they resume on any device.
-            optimizer.register_state_dict_post_hook(functools.partial(_state_with_fused, None))
-            optimizer.register_load_state_dict_pre_hook(functools.partial(_state_with_fused, True))
+    if isinstance(configuration, dict):
+        fuse_adam(configuration.get("optimizer"))
     return configuration
