@@ -489,6 +489,33 @@ def test_a_saved_check_does_not_cover_code_that_a_trace_misses(in_new_process, f
         assert fallbacks.pop(WORK) == ["it gives other results than upstream's code"]
 
 
+@pytest.mark.parametrize("zeros", ["input", "gate"])
+def test_zeros_do_not_hide_noise_from_the_parity_check(mps, fix, x, fallbacks, zeros):
+    class Noisy(Network):
+        def forward(self, x):
+            return super().forward(x) + self.gate * x * np.random.default_rng().random()
+
+    fix()
+    network = Noisy().eval()
+    network.gate = nn.Parameter(torch.tensor(float(zeros != "gate")))
+    with torch.no_grad():
+        mps_ports.port(network).to(mps)(x.to(mps) * (zeros != "input"))
+    assert fallbacks["port", "Inference with Noisy"] == ["it gives other results than upstream's code"]
+    assert network.gate.item() == (zeros != "gate")
+
+
+def test_a_conjugate_is_not_taken_for_its_argument(mps, fix, x, fallbacks):
+    fix()
+    stock, ported = pair(mps, lambda _, out: torch.complex(out, 2 * out).conj().imag)
+    assert worst_error(stock, ported, x, mps) < TOLERANCE
+    assert fallbacks[WORK] == ["it takes a complex conjugate"]
+
+
+def test_the_parity_check_compares_imaginary_parts():
+    with pytest.raises(parity.OtherResults):
+        parity.require_parity(lambda: torch.tensor(1j), lambda: torch.tensor(1j).conj(), 1e-5, torch.device("cpu"))
+
+
 @torch.no_grad()
 def test_calls_that_update_statistics_keep_the_graph(mps, fix, x, monkeypatch):
     fix()

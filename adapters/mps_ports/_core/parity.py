@@ -34,7 +34,8 @@ class OtherResults(NotCovered):
 
 
 def _agree(ours: Any, theirs: Any, tolerance: float, floor: float) -> bool:
-    got, want = (torch.as_tensor(value).detach().cpu().double() for value in (ours, theirs))
+    pair = (torch.as_tensor(value).detach().cpu() for value in (ours, theirs))
+    got, want = ((torch.view_as_real(each.resolve_conj()) if each.is_complex() else each).double() for each in pair)
     if got.shape != want.shape:
         return False
     largest = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
@@ -116,20 +117,19 @@ def check_once(owner: object, key: Hashable, check: Callable[[], Result]) -> Res
     return verdict[0]
 
 
-def check_once_on_this_machine(key: object, check: Callable[[], object]) -> None:
+def check_once_on_this_machine(key: object, check: Callable[[], bool]) -> None:
     """Run a check, unless it has passed in an earlier process with the same torch and the same source of ours.
 
     Args:
         key: All else that the outcome depends on. Only its ``repr`` counts.
-        check: Runs the parity check, and raises ``NotCovered`` if it fails.
+        check: Runs the parity check, and raises ``NotCovered`` if it fails. It returns whether to remember the pass.
     """
     if not cache.is_enabled():
         check()
         return
     ours = cache.ops_digest(), cache.source_digest(Path(__file__).parents[1])
     name = cache.name_for((key, torch.__version__, ours), ".txt")
-    if cache.read(_PASSED, name) != name.encode():
-        check()
+    if cache.read(_PASSED, name) != name.encode() and check():
         cache.write(_PASSED, name, name.encode())
 
 

@@ -113,9 +113,11 @@ def _names(code: CodeType) -> frozenset[tuple[str, str]]:
     return frozenset(own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
 
 
-def _instructions(code: CodeType) -> tuple[object, ...]:
-    constants = [_instructions(each) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return code.co_qualname, code.co_code, code.co_names, constants
+def _instructions(code: object) -> object:
+    """Describe some code, or one of its constants, without addresses and in an order that no hash decides."""
+    if isinstance(code, CodeType):
+        return code.co_qualname, code.co_code, code.co_names, list(map(_instructions, code.co_consts))
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
 
 def assigned_attributes(function: object) -> set[str]:

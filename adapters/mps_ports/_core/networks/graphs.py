@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from mps_ops.compiler import FusedNetwork, NotTraceable, fuse_network
@@ -174,6 +175,15 @@ def _smaller(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each[..., *[slice(_SMALL_SIDE.get(each.dim()))] * (each.dim() - 2)] for each in firsts]
 
 
+@torch.no_grad()
+def _fill_zeros(twin: nn.Module, inputs: Sequence[Tensor]) -> None:
+    """Give random values to each tensor of zeros. A warm-up's input or an untrained gate would hide a difference."""
+    attributes = (value for module in twin.modules() for value in vars(module).values())
+    for each in (*inputs, *twin.parameters(), *twin.buffers(), *attributes):
+        if isinstance(each, Tensor) and not is_lazy(each) and each.is_floating_point() and not each.any():
+            each.uniform_()
+
+
 def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], dtype: torch.dtype | None) -> None:
     """Compare fused layers with the module's own code, on a part of the inputs or else on all of them.
 
@@ -183,9 +193,9 @@ def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], d
 
     def converted(tensors: Sequence[Tensor]) -> list[Tensor]:
         copies = [each.detach().contiguous() for each in tensors]
-        return (
-            [each.cpu().to(dtype if each.is_floating_point() else each.dtype) for each in copies] if dtype else copies
-        )
+        if dtype is None:
+            return copies
+        return [each.cpu().to(dtype if each.is_floating_point() else each.dtype, copy=True) for each in copies]
 
     def by_column(results: Any) -> Any:
         # A detector's boxes in pixels would hide an error in its scores.
@@ -197,6 +207,8 @@ def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], d
             graph = _trace(twin, arguments, tensors := converted(_smaller(arguments.tensors)), hidden)
         except NotCovered:
             graph = _trace(twin, arguments, tensors := converted(arguments.tensors), hidden)
+        if dtype:
+            _fill_zeros(twin, tensors)
 
     @torch.no_grad()
     def upstream() -> list[Tensor]:
@@ -205,13 +217,16 @@ def _require_parity(copy: _Copy, arguments: Values, hidden: Collection[Place], d
     require_parity(lambda: by_column(graph.network(tensors)), lambda: by_column(upstream()), 1e-5, device)
 
 
-def _check(copy: _Copy, arguments: Values, hidden: Collection[Place]) -> None:
+def _check(copy: _Copy, arguments: Values, hidden: Collection[Place]) -> bool:
+    """Run the parity check. Return whether it ran on copies, in which no zeros can have hidden a difference."""
+    dtype: torch.dtype | None = torch.float32
     try:
-        _require_parity(copy, arguments, hidden, torch.float32)
+        _require_parity(copy, arguments, hidden, dtype)
     except NotCovered as reason:
         # A deep network can magnify rounding errors. float64 rules those out, but takes twice the memory.
         # A network whose code names the GPU, or a tensor there, does not run on the CPU at all.
-        _require_parity(copy, arguments, hidden, torch.float64 if isinstance(reason, OtherResults) else None)
+        _require_parity(copy, arguments, hidden, dtype := torch.float64 if isinstance(reason, OtherResults) else None)
+    return dtype is not None
 
 
 def checked_graph(

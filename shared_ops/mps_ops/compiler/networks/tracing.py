@@ -198,6 +198,9 @@ class _Recorder(TorchDispatchMode):
         results = list(result) if isinstance(result, list | tuple) else [result]
         if not (written or any(isinstance(each, Tensor) for each in results)):
             return result  # It has asked about a shape or a dtype.
+        if any(isinstance(each, Tensor) and (each.is_conj() or each.is_neg()) for each in results):
+            # Such a view has its argument's place in memory, but other values.
+            raise self.refuse("it takes a complex conjugate")
         if not written and isinstance(result, Tensor) and _place(result) in self._nodes[_memory(result)]:
             self._seen[id(result)] = result
             return result  # It has given its argument back, as `to` and `detach` do.
