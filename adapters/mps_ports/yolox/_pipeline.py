@@ -25,6 +25,8 @@ from ._media.sources import Frame, ending_in_fault, frame_of_each
 
 # A batch ends early once the pixels that its results keep pass this share of the budget for reading.
 _MAX_KEPT_SHARE = 1 / 3
+# A short last batch is filled up with repeats, if they are at most this share of the images before it.
+_MAX_REPEATED_SHARE = 1 / 3
 
 
 class Fault(NamedTuple):
@@ -87,7 +89,7 @@ class Pipeline:
     def __post_init__(self) -> None:
         self._is_wanted = np.zeros(len(self.class_names), bool)
         self._is_wanted[slice(None) if self.labels is None else list(self.labels)] = True
-        self._previous_length = 0
+        self._previous_length = self._started = 0
 
     def _read(self, frame: Frame) -> _Input | Fault:
         try:
@@ -119,10 +121,11 @@ class Pipeline:
         if not (length := len(pixels := batch.pixels)):
             return None
         parameter = next(self.model.parameters())
-        if batch.is_last and length < self._previous_length and not parameter.is_cpu:
+        is_cheap = 0 < self._previous_length - length <= _MAX_REPEATED_SHARE * self._started
+        if batch.is_last and is_cheap and not parameter.is_cpu:
             # Tracing and tuning the network for another shape would take longer than these repeats do.
             pixels = np.resize(pixels, (self._previous_length, *pixels.shape[1:]))
-        self._previous_length = len(pixels)
+        self._previous_length, self._started = len(pixels), self._started + length
 
         def upload(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(parameter.device).to(parameter.dtype)

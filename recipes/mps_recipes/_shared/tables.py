@@ -90,7 +90,7 @@ class Table:
         values = np.empty((len(self.rows), len(places)), dtype, "F")
         with np.errstate(over="ignore"):
             for column, place in enumerate(places):
-                values[:, column] = as_numbers(self.columns[place]).to_numpy()
+                values[:, column] = as_numbers(self.columns[place]).to_numpy(dtype, na_value=np.nan)
         for row, column in np.argwhere(~np.isfinite(values))[:1]:
             cell = self.columns[places[column]].iloc[row]
             found = "is empty or NaN" if pd.isna(cell) else f"is {str(cell)!r}, which is not a plain, finite number"

@@ -1,5 +1,6 @@
 """Apply a trained PointNet++ to new shapes, prepared as the shapes that it was trained on."""
 
+import collections
 import itertools
 import math
 import os
@@ -171,6 +172,19 @@ class Predictor:
             running = None if batch is None else self._network(batch.to(self._device)).softmax(1)
             yield from finished
 
+    def _scores_by_shape(self, shapes: Iterable[Data]) -> Iterator[tuple[Data, list[Data], Tensor]]:
+        """Yield each shape with its samples and their scores. Shapes share batches, as one leaves a GPU mostly idle."""
+        waiting = collections.deque[tuple[Data, list[Data]]]()
+
+        def clouds() -> Iterator[Data]:
+            for shape in shapes:
+                waiting.append((shape, samples := self._samples(shape)))
+                yield from samples
+
+        for first in (scores := self._scores(clouds())):
+            shape, samples = waiting.popleft()
+            yield shape, samples, torch.cat([first, *itertools.islice(scores, len(samples) - 1)])
+
     def _parts(self, shape: Data, samples: list[Data], scores: Tensor) -> pd.DataFrame:
         order = torch.cat([each.rows for each in samples])[: len(shape.pos)]
         best, parts = scores[order.argsort()].max(1)
@@ -179,10 +193,8 @@ class Predictor:
 
     @torch.no_grad()
     def _predict(self, shapes: Iterable[Data]) -> pd.DataFrame:
-        """Return the rows of all shapes in order. Several shapes share a batch, since one leaves a GPU mostly idle."""
-        sampled, ahead = itertools.tee((shape, self._samples(shape)) for shape in shapes)
-        scores = self._scores(cloud for _, samples in ahead for cloud in samples)
-        found = ((*each, torch.cat(list(itertools.islice(scores, len(each[1]))))) for each in sampled)
+        """Return the rows of all shapes in order."""
+        found = self._scores_by_shape(shapes)
         with mps_ports.patch("pyg"):
             if self.segments:
                 return pd.concat(itertools.starmap(self._parts, found), ignore_index=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._registration import is_traced
 from . import choices
 from .device import is_out_of_memory
-from .first_use import KernelGate, StrictModeError, hidden_from_the_caller
+from .first_use import KernelGate, StrictModeError, hidden_from_the_caller, kernels_enabled
 
 logger = logging.getLogger(__name__)
 
@@ -227,8 +227,9 @@ class Autotuner:
         call = f"{self.name} {key[1:]}"
         if self._save_choices and (saved := choices.load(x.device, call, self.implementations)):
             outcome = _Outcome(*saved, faults=[], from_disk=True)
+        elif len(names := [name for name in self.implementations if usable(name) == name]) == 1:
+            return default
         else:
-            names = [name for name in self.implementations if usable(name) == name]
             # Handing each backward pass to autograd's own thread would add noise to the times.
             one_thread = torch.autograd.set_multithreading_enabled
             with torch.inference_mode(False), torch.enable_grad(), one_thread(False), hidden_from_the_caller():
@@ -244,7 +245,8 @@ class Autotuner:
                         trial_input.requires_grad_(needed)
                 outcome = self._run_trial(inputs, options, generator, names)
             # A fault may pass, and should show in every process's status, so such a trial is not saved.
-            if self._save_choices and not outcome.faults and set(gates) <= {*names, *without}:
+            has_failed_check = kernels_enabled() and not set(gates) <= {*names, *without}
+            if self._save_choices and not (outcome.faults or has_failed_check):
                 choices.save(x.device, call, choices.Choice(outcome.winner, outcome.seconds))
         self._outcomes[key] = outcome
         if outcome.warning and x.device not in self._warned:

@@ -96,17 +96,17 @@ def test_launches_of_nano_for_one_image(simulate, mps, fix, monkeypatch, choice,
     assert counts["sync"].total() == 2
 
 
-@pytest.mark.parametrize("kind", [list, iter])
-def test_a_short_last_batch_needs_no_graph_of_its_own(mps, fix, stock, monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "count", "lengths"), [(list, 5, [3]), (iter, 5, [3]), (list, 4, [3, 1])])
+def test_a_short_last_batch_is_filled_up_if_that_is_cheap(mps, fix, stock, monkeypatch, kind, count, lengths):
     fix()
-    images, settings = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8), {"nms": 0.5}
-    settings |= {"size": (32, 32), "class_names": "abc", "confidence": 0}
+    images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    settings = {"nms": 0.5, "size": (32, 32), "class_names": "abc", "confidence": 0}
     expected = list(detect(port(stock), images, batch_size=1, **settings))
     traced, make = [], inference.checked_graph
     monkeypatch.setattr(inference, "checked_graph", lambda *call: traced.append(call[1].tensors[0]) or make(*call))
     pipeline = Pipeline(stock.to(mps), batch_size=3, **settings)
     found = list(pipeline(frame_of_each(kind(images)), is_live=kind is iter))
-    assert list(map(len, traced)) == [3]
+    assert list(map(len, traced)) == lengths
     for ours, theirs in zip(found, expected, strict=True):
         assert relative_error(torch.tensor(ours.boxes), torch.tensor(theirs.boxes)) < TOLERANCE
 

@@ -361,6 +361,16 @@ def test_a_kernel_that_fails_its_check_is_never_picked(toy, x, cache, monkeypatc
     assert toy(new=(0.001, double)).pick(x, gates={"new": gate_that_notes([])}) == "new"
 
 
+def test_without_kernels_choices_are_saved_and_a_lone_implementation_has_no_trial(toy, x, cache, clock, monkeypatch):
+    monkeypatch.setenv("MPS_PORTS_KERNELS", "0")
+    gates = {"kernel": gate_that_notes([])}
+    assert toy(kernel=(0, double), new=(0.001, double)).pick(x, gates=gates) == "new"
+    clock.shapes.clear()
+    assert toy(kernel=(0, double), new=(0.003, double)).pick(x, gates=gates) == "new"
+    assert toy(kernel=(0, double)).pick(x, gates=gates, variant=1) == "old"
+    assert not clock.shapes
+
+
 def test_strict_mode_reaches_through_a_trial(toy, x):
     gate = KernelGate("wrong", lambda device, kernel: [torch.tensor([float(kernel)], device=device)])
     with pytest.raises(RuntimeError, match="MPS_PORTS_STRICT"):
