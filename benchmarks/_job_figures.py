@@ -9,6 +9,7 @@ from jobs.table import JOBS
 AFTER_IMPORTS, _SMALL = "after imports", "small "
 # What stands for stock, and for the usual way to use a port. A job has one of each.
 _THEIRS, _OURS = ("stock", "SciPy"), ("port", "recipe", "patch")
+_FIRST_TIME = ("first time",)
 
 
 def title(name: str, size: str = "large") -> str:
@@ -22,7 +23,8 @@ def _first(rows: list[Row], ways: tuple[str, ...], measure: str, size: str = "")
 
 def gain(rows: list[Row], ways: tuple[str, ...] = _OURS, measure: str = AFTER_IMPORTS, size: str = "") -> float:
     """Return how many times as fast as stock the first of these ways was, or 0 if either was not timed."""
-    theirs, ours = _first(rows, _THEIRS, measure, size), _first(rows, ways, measure, size)
+    stock = ("stock's first time", *_THEIRS) if ways == _FIRST_TIME else _THEIRS
+    theirs, ours = _first(rows, stock, measure, size), _first(rows, ways, measure, size)
     return float(theirs.value) / float(ours.value) if theirs and ours else 0
 
 
@@ -45,7 +47,7 @@ _TABLE = Table(
         "Each further image": _gains(measure="each further image"),
         "Small input: stock": _stock(_SMALL),
         "Small input: times faster": _gains(size=_SMALL),
-        "Its first time": _gains(("first time",), size=_SMALL),
+        "Its first time": _gains(_FIRST_TIME, size=_SMALL),
     },
 )
 

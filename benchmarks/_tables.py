@@ -46,8 +46,8 @@ def number(value: float) -> str:
 
 
 def factor(value: float) -> str:
-    """Write a ratio, with one decimal if it is below 10."""
-    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
+    """Write a ratio, with one decimal if it is below 10, and two if it is below 0.1."""
+    return f"{value:,.{(value < 10) + (value < 0.1)}f}"
 
 
 def quantity(row: Row) -> str:

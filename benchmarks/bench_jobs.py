@@ -6,9 +6,10 @@ A job has the sizes small and large. Its ways are port (the changed import), pat
 names, all jobs run in all sizes and ways. For example, jpeg:large:port,run leaves out the small input and the patch.
 With --tiny, only jpeg runs, unless you name others or "all".
 
-A job's first way runs twice on its first size. Its "first time" compiles the kernels and times the choices, as on a new
-machine, and the job's later processes find those in the cache. "whole" is a process's time from start to exit, and
-"after imports" leaves out Python's start, every import, and the exit. The last table goes from the lowest gain up.
+Stock and the first way run twice on a job's first size. The "first time" compiles the kernels and times the choices, as
+on a new machine, and the job's later processes find those in the cache. torch also keeps some kernels that it compiles.
+"whole" is a process's time from start to exit, and "after imports" leaves out Python's start, every import, and the exit.
+The last table goes from the lowest gain up.
 On a Mac, stock runs on the CPU, except for CAREamics, which picks its own device. Stock PyG needs pyg-lib.
 """
 
@@ -177,8 +178,10 @@ class Jobs:
             return
         if not (other := stock_side(job)):
             print(f"{case}: stock is left out, since it needs pyg-lib or torch-cluster.")
-        stock = self._side(case, other, folder, self._settings(job, numbers, other, job.command)) if other else {}
         first = [(FIRST_TIME, request.ways[0])] if size == request.sizes[0] != "tiny" else []
+        stock: dict[str, float] = {}
+        for name in [f"stock's {FIRST_TIME}"] * len(first) + [other] if other else []:
+            stock = self._side(case, name, folder, self._settings(job, numbers, str(other), job.command))
         for name, way in [*first, *zip(request.ways, request.ways, strict=True)]:
             if figures := self._side(case, name, folder, self._settings(job, numbers, way, job.command)):
                 self.results.append(result := Result(case, name, figures, stock))

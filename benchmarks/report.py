@@ -182,6 +182,7 @@ BLOCKS: dict[str, Callable[[list[Row]], str]] = {
         {"SciPy": figure("SciPy", "time"), "Port": figure("port", "time")},
         only=[
             *(f"`knn_graph`, {size} points, uniform" for size in ("10,000", "100,000", "1,000,000")),
+            "`knn_graph`, 10,000 points, clustered",
             "`radius_graph`, 100,000 points, uniform",
         ],
     ),
