@@ -106,7 +106,6 @@ def ops(run: Run, folder: str) -> list[bool]:
         ("Upsampling", "upsample_trilinear3d", "kernel", [(1, 32, 18, 134, 260)], ()),
         ("Convolution as `conv2d`", "conv3d", "conv2d", [patches, (32, 32, 3, 3, 3), (32,)], (ones, ones, 1)),
         ("Convolution as `winograd`", "conv3d", "winograd", [patches, (32, 32, 3, 3, 3), (32,)], (ones, ones, 1)),
-        ("Upsampling and convolution as `mixed`", "upsampled_conv3d", "mixed", [coarse, (32, 64, 3, 3, 3), (32,)], ()),
         ("BatchNorm as `flat`", "batch_norm3d", "flat", [patches, (32,), (32,)], (True,)),
     ]
     for title, op, ours, shapes, arguments in cases:

@@ -8,8 +8,8 @@ With --tiny, only jpeg runs, unless you name others or "all".
 
 Stock and the first way run twice on a job's first size. The "first time" compiles the kernels and times the choices, as
 on a new machine, and the job's later processes find those in the cache. torch also keeps some kernels that it compiles.
-"whole" is a process's time from start to exit, and "after imports" leaves out Python's start, every import, and the exit.
-The last table goes from the lowest gain up.
+"whole" is a process's time from start to exit, and "after imports" leaves out Python's start, every import, and the
+exit. The last table goes from the lowest gain up.
 On a Mac, stock runs on the CPU, except for CAREamics, which picks its own device. Stock PyG needs pyg-lib.
 """
 
