@@ -71,14 +71,11 @@ def case(port, build, *edit):
         case("pyg", point_net, "torch_geometric.nn:MLP.forward", "x = lin(x)", "x = lin(x).abs()"),
         case("pyg", edge_conv, "torch_geometric.nn:DynamicEdgeConv.message", "x_j - x_i", "x_j"),
         case("pyg", edge_conv, "torch_geometric.nn:DynamicEdgeConv.forward", "self.k", "self.k + 1"),
-        case("careamics", unet, "careamics.models.unet.unet:UnetDecoder.forward", "x = module(x)", "x = module(x) / 2"),
-        case("careamics", unet, "careamics.models.unet.layers:Conv_Block.forward", "return x", "return x - 1"),
         case("yolox", yolox, "yolox.models:YoloxHead.get_losses", "reg_weight = 5.0", "reg_weight = 4.0"),
         case("yolox", yolox, "yolox.models.network_blocks:BaseConv.forward", "self.conv(x)", "self.conv(x.abs())"),
     ],
 )
-def test_changed_code_fails_the_parity_check(mps, fix, released, build):
-    fix(upsampled_conv3d="mixed")
+def test_changed_code_fails_the_parity_check(mps, released, build):
     with contextlib.ExitStack() as stack:
         assert_upstream_serves(build(stack), mps, "other results than upstream's code")
 
@@ -89,6 +86,8 @@ def test_changed_code_fails_the_parity_check(mps, fix, released, build):
         case("yolox", yolox, "yolox.models:YoloxHead.decode_outputs", "+ grids", "+ grids + 0.5"),
         case("careamics", unet, "careamics.models.unet:UNet.forward", "self.encoder(x)", "self.encoder(-x)"),
         case("careamics", unet, "careamics.models.unet.unet:UnetEncoder.forward", "append(x)", "append(-x)"),
+        case("careamics", unet, "careamics.models.unet.unet:UnetDecoder.forward", "x = module(x)", "x = module(x) / 2"),
+        case("careamics", unet, "careamics.models.unet.layers:Conv_Block.forward", "return x", "return x - 1"),
     ],
 )
 def test_fused_inference_follows_changed_code(mps, released, build):
@@ -115,15 +114,6 @@ def test_yolox_without_torchs_private_names(mps, monkeypatch, predicts):
     if predicts:
         monkeypatch.delattr("torch._subclasses.fake_tensor.FakeTensorMode")
     assert_upstream_serves(subject, mps, "lacks torch._")
-
-
-@needs("careamics")
-def test_careamics_without_its_private_interleave(mps, monkeypatch):
-    release(monkeypatch, "careamics.models.unet.unet:UnetDecoder.forward", "_interleave", "join")
-    decoder = find_private("careamics.models.unet.unet:UnetDecoder")
-    monkeypatch.setattr(decoder, "join", vars(decoder)["_interleave"], raising=False)
-    monkeypatch.delattr(decoder, "_interleave")
-    assert_upstream_serves(unet(None), mps, "lacks _interleave")
 
 
 @needs("careamics")

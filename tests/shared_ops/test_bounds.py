@@ -7,7 +7,7 @@ from torch import nn
 from helpers import relative_error
 from mps_ops import graphs, points, volumes
 from mps_ops.detection import CENTRE, detection_loss, example_batch
-from mps_ops.images import Conv, conv2d, conv_block, separable_conv2d
+from mps_ops.images import Conv, Epilogue, conv2d, conv_block, separable_conv2d
 
 
 @pytest.fixture
@@ -50,8 +50,8 @@ MISFITS = {
     "a 3-D bias": lambda draw, _: volumes.autotuned_conv3d(
         draw(1, 8, 4, 4, 4), draw(8, 8, 3, 3, 3), draw(4), ONES, ONES, 1
     ),
-    "a decoder's bias": lambda draw, _: volumes.conv_before_upsample(
-        draw(1, 2, 2, 2, 2), None, draw(8, 2, 3, 3, 3), draw(4)
+    "a decoder's bias": lambda draw, _: volumes.upsample_and_convolve(
+        draw(1, 2, 2, 2, 2), None, draw(8, 2, 3, 3, 3), Epilogue.of_bias(draw(4))
     ),
     "a negative padding": lambda draw, _: conv2d(draw(1, 2, 8, 8), Conv(draw(4, 2, 3, 3), 1, -1)),
     "no classes": lambda draw, edges: loss(edges.source.device, 5),

@@ -5,12 +5,8 @@ Each function raises ``NotCovered`` if this release lacks its name, which costs 
 
 from typing import Any
 
-from torch import Tensor
-
 from .._core.private import require_attributes
 
-# The decoder's method that joins the upsampled features with a skip connection.
-INTERLEAVE = "_interleave"
 # The methods through which a CAREamist is given our tiles.
 _TILING_METHODS = ("_build_predict_datamodule", "_get_default_ckpt")
 
@@ -18,11 +14,6 @@ _TILING_METHODS = ("_build_predict_datamodule", "_get_default_ckpt")
 def _read(target: object, name: str) -> Any:
     require_attributes(target, name)
     return getattr(target, name)
-
-
-def interleave(decoder: Any, upsampled: Tensor, skip: Tensor) -> Tensor:
-    """Concatenate the channels of two feature maps, group by group."""
-    return _read(decoder, INTERLEAVE)(upsampled, skip, decoder.groups)
 
 
 def running_hook(module: object) -> str | None:

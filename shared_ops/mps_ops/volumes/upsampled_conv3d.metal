@@ -29,13 +29,13 @@ inline Term term_at(uint number, uint i, uint length) {
 
 // Each thread writes the 8 outputs of one coarse voxel. It adds `skip_term`, which has the result's shape and may be
 // `out` itself, unless `skip_step` is negative. Then it applies the epilogue, which has no shortcut.
-kernel void upsampled_conv3d_forward(device const float* coarse, device const float* scale, device const float* shift,
-                                     device const float* mean, device const float* variance, constant long& terms,
-                                     constant float& eps, constant long& activation, constant float& slope,
-                                     device const float* skip_term, constant long& skip_step, device float* out,
-                                     constant long& out_step, constant long& count, constant long& channels,
-                                     constant long& depth, constant long& height, constant long& width,
-                                     uint id [[thread_position_in_grid]]) {
+kernel void upsampled_conv3d(device const float* coarse, device const float* scale, device const float* shift,
+                             device const float* mean, device const float* variance, constant long& terms,
+                             constant float& eps, constant long& activation, constant float& slope,
+                             device const float* skip_term, constant long& skip_step, device float* out,
+                             constant long& out_step, constant long& count, constant long& channels,
+                             constant long& depth, constant long& height, constant long& width,
+                             uint id [[thread_position_in_grid]]) {
   if (id >= uint(count)) return;
   const uint planes = uint(depth), rows = uint(height), columns = uint(width), size = planes * rows * columns;
   const Voxel at = voxel_at(id, planes, rows, columns);
@@ -68,49 +68,5 @@ kernel void upsampled_conv3d_forward(device const float* coarse, device const fl
     for (uint i = 0; i < 4; ++i) values[i] += skip_step >= 0 ? skip_term[sample * uint(skip_step) + places[i]] : 0.0f;
     values = activate(values, affine, uint(activation), slope);
     for (uint i = 0; i < 4; ++i) out[sample * uint(out_step) + places[i]] = values[i];
-  }
-}
-
-// Returns the weight of coarse voxel i in the fine position through which `tap` reaches the output 2 i - 2 + `offset`.
-inline float weight_through_tap(uint offset, uint tap, uint i, uint length) {
-  const uint position = offset + tap - 2;  // A negative one wraps round to a large one.
-  // At an edge, the voxel also stands in for its missing neighbour.
-  if (position == 1) return i == 0 ? 1.0f : 0.75f;
-  if (position == 2) return i + 1 == length ? 1.0f : 0.75f;
-  return position < 4 ? interpolation_weight(position, 1, i, length) : 0.0f;
-}
-
-// Each thread gathers one coarse voxel's gradient for all 27 taps from 6 × 6 × 6 outputs, so no atomics are needed.
-kernel void upsampled_conv3d_backward(device const float* grad_out, device float* grad_coarse, constant long& count,
-                                      constant long& depth, constant long& height, constant long& width,
-                                      uint id [[thread_position_in_grid]]) {
-  if (id >= uint(count)) return;
-  const uint planes = uint(depth), rows = uint(height), columns = uint(width), size = planes * rows * columns;
-  const Voxel at = voxel_at(id, planes, rows, columns);
-  // The three components of each of these are the taps along the width.
-  float3 across[6], sums[3][3];
-  for (uint k = 0; k < 6; ++k) {
-    for (uint tap = 0; tap < 3; ++tap) across[k][tap] = weight_through_tap(k, tap, at.x, columns);
-  }
-  for (uint tap = 0; tap < 9; ++tap) sums[tap / 3][tap % 3] = float3(0.0f);
-  for (uint i = 0; i < 6; ++i) {
-    const uint z = 2 * at.z + i - 2;
-    float3 plane[3] = {float3(0.0f), float3(0.0f), float3(0.0f)};
-    for (uint j = 0; j < 6; ++j) {
-      const uint y = 2 * at.y + j - 2, row = ((at.volume * 2 * planes + z) * 2 * rows + y) * 2 * columns;
-      if (z >= 2 * planes || y >= 2 * rows) continue;
-      float3 line = float3(0.0f);
-      for (uint k = 0; k < 6; ++k) {
-        const uint x = 2 * at.x + k - 2;
-        if (x < 2 * columns) line += across[k] * grad_out[row + x];
-      }
-      for (uint tap = 0; tap < 3; ++tap) plane[tap] += line * weight_through_tap(j, tap, at.y, rows);
-    }
-    for (uint tap = 0; tap < 9; ++tap) {
-      sums[tap / 3][tap % 3] += plane[tap % 3] * weight_through_tap(i, tap / 3, at.z, planes);
-    }
-  }
-  for (uint tap = 0; tap < 27; ++tap) {
-    grad_coarse[(27 * at.volume + tap) * size + id % size] = sums[tap / 9][tap / 3 % 3][tap % 3];
   }
 }

@@ -131,7 +131,7 @@ REAL_TRIALS = {
     "batch_norm_activation": ([(2, 3, 6, 6), None, *norm(3)], (True, 0)),
     "batch_norm3d": ([(2, 3, 4, 4, 4), *norm(3)], (True,)),
     "conv3d": ([(2, 3, 4, 4, 4), (4, 3, 3, 3, 3), (4,)], ((1,) * 3, (1,) * 3, 1)),
-    "upsampled_conv3d": ([(1, 2, 3, 3, 3), (4, 3, 3, 3, 3), (4,)], ()),
+    "upsampled_conv3d": ([(1, 2, 3, 3, 3), (4, 3, 3, 3, 3)], ()),
     "max_pool3d": ([(2, 3, 4, 4, 4)], (2, 2)),
     "upsample_trilinear3d": ([(2, 3, 4, 4, 4)], ()),
 }
@@ -142,7 +142,7 @@ def test_the_cpu_can_vouch_for_each_real_default(mps, fix, monkeypatch, name):
     tuner, (shapes, options) = registry.autotuners()[name], REAL_TRIALS[name]
     default, function = next(iter(tuner.implementations.items()))
     monkeypatch.setattr(tuner, "implementations", {default: function, "wrong": lambda *each: 1.1 * function(*each)})
-    is_trained = name not in ("conv2d", "separable_conv2d")
+    is_trained = name not in ("conv2d", "separable_conv2d", "upsampled_conv3d")
     for dtype in [torch.float32] if is_trained else [torch.float32, torch.float16]:
         tensors = [shape and torch.ones(shape, device=mps, dtype=dtype, requires_grad=is_trained) for shape in shapes]
         assert tuner.pick(*tensors, options=options) == default

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import relative_error, with_gradients
+import mps_sim
+from helpers import relative_error
 from mps_ops.images import Epilogue
-from mps_ops.volumes import conv_before_upsample, prefers_conv_before_upsample, upsample_and_convolve, upsampled_conv3d
+from mps_ops.volumes import upsample_and_convolve, upsampled_conv3d
 
 # The largest error in these tests is 3e-7.
 TOLERANCE = 2e-6
@@ -28,7 +29,8 @@ def reference(x, weight, bias, skip=None):
 
 def ours(x, weight, bias, skip=None):
     # Transposing twice gives the same values in another layout.
-    return conv_before_upsample(x.mT.contiguous().mT, None if skip is None else skip.mT.contiguous().mT, weight, bias)
+    x, skip = x.mT.contiguous().mT, None if skip is None else skip.mT.contiguous().mT
+    return upsample_and_convolve(x, skip, weight, Epilogue.of_bias(bias))
 
 
 def example(sides, channels=3, skip_channels=2, filters=2):
@@ -38,11 +40,10 @@ def example(sides, channels=3, skip_channels=2, filters=2):
 
 
 @given(sides=st.tuples(*[st.integers(1, 5)] * 3), skip_channels=st.integers(0, 2))
-def test_values_and_gradients(mps, sides, skip_channels):
+def test_values(mps, sides, skip_channels):
     tensors = example(sides, skip_channels=skip_channels)
-    expected = with_gradients(reference, *(tensor.double() for tensor in tensors))
-    actual = with_gradients(ours, *tensors, device=mps)
-    assert max(map(relative_error, actual, expected)) < TOLERANCE
+    expected = reference(*(tensor.double() for tensor in tensors))
+    assert relative_error(ours(*(tensor.to(mps) for tensor in tensors)), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("skip_channels", [0, 2])
@@ -56,17 +57,6 @@ def test_inference_in_pieces_of_the_filters(mps, fix, monkeypatch, implementatio
     assert relative_error(out, reference(*(tensor.double() for tensor in tensors)).relu()) < TOLERANCE
 
 
-def test_a_second_derivative(mps, simulate):
-    simulate(silent_bugs=False)  # torch's own second derivative of a convolution uses a strided weight.
-
-    def penalty(function):
-        return lambda *inputs: torch.autograd.grad(function(*inputs).square().sum(), inputs[0], create_graph=True)[0]
-
-    tensors = example((2, 3, 2))
-    expected = with_gradients(penalty(reference), *(tensor.double() for tensor in tensors))
-    assert max(map(relative_error, with_gradients(penalty(ours), *tensors, device=mps), expected)) < TOLERANCE
-
-
 def test_the_mixing_takes_an_eighth_of_the_products(mps):
     tensors, flops = example((2, 3, 4), skip_channels=0), []
     for function, device in ((reference, "cpu"), (ours, mps)):
@@ -76,22 +66,20 @@ def test_the_mixing_takes_an_eighth_of_the_products(mps):
     assert flops[0] == 8 * flops[1] > 0
 
 
-def test_what_it_does_not_cover(mps, monkeypatch):
-    x, weight, bias, _ = (tensor.to(mps) for tensor in example((2, 2, 2)))
-    assert prefers_conv_before_upsample(x, weight, bias)
-    assert not any(
-        prefers_conv_before_upsample(other, weight, bias) for other in (x.cpu(), x[:0], x[:, :0], x[0], x.half())
-    )
-    monkeypatch.setenv("MPS_PORTS_KERNELS", "0")
-    assert not prefers_conv_before_upsample(x, weight, bias)
+@pytest.mark.parametrize(("kernels", "dtype", "launches"), [(1, "float32", 1), (0, "float32", 0), (1, "float16", 0)])
+def test_the_kernel_serves_only_float32(simulate, mps, monkeypatch, kernels, dtype, launches):
+    monkeypatch.setenv("MPS_PORTS_KERNELS", str(kernels))
+    tensors = [tensor.to(mps, getattr(torch, dtype)) for tensor in example((2, 2, 2))]
+    ours(*tensors)
+    with mps_sim.count() as counts:
+        assert ours(*tensors).shape == (2, 2, 4, 4, 4)
+    assert counts["kernel"]["upsampled_conv3d"] == launches
 
 
 @pytest.mark.parametrize("skip_channels", [0, 2])
 def test_it_passes_its_trial(mps, monkeypatch, skip_channels):
     monkeypatch.delenv("MPS_PORTS_UPSAMPLED_CONV3D")
-    prefers_conv_before_upsample(
-        *(tensor.to(mps).requires_grad_() for tensor in example((2, 3, 2), 3, skip_channels)[:3])
-    )
+    ours(*(tensor.to(mps) for tensor in example((2, 3, 2), 3, skip_channels)))
     [outcome] = upsampled_conv3d.AUTOTUNER._outcomes.values()
     assert (outcome.faults, list(outcome.seconds)) == ([], ["torch", "mixed"])
 
@@ -100,7 +88,7 @@ def test_it_is_timed_again_for_another_convolution(mps, fix, monkeypatch):
     monkeypatch.delenv("MPS_PORTS_UPSAMPLED_CONV3D")
     for name in ("torch", "conv2d"):
         fix(conv3d=name)
-        prefers_conv_before_upsample(*(tensor.to(mps) for tensor in example((1, 1, 1))[:3]))
+        ours(*(tensor.to(mps) for tensor in example((1, 1, 1))))
     assert len(upsampled_conv3d.AUTOTUNER._outcomes) == 2
 
 
@@ -108,4 +96,4 @@ def test_shapes_that_do_not_fit_are_refused(mps):
     x, weight, bias, skip = (tensor.to(mps) for tensor in example((2, 2, 2)))
     for wrong in (None, skip[..., :3], skip[:, :1]):
         with pytest.raises(ValueError, match=r"cannot convolve features of \(2, 3, 2, 2, 2\)"):
-            conv_before_upsample(x, wrong, weight, bias)
+            ours(x, weight, bias, wrong)

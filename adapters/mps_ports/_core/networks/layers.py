@@ -131,18 +131,14 @@ class Layers:
         port: The name under which ``status()`` lists them.
         warn: Whether a layer that is not covered gets a warning.
         restated: More classes of 3-D layers, each with what computes it. That may raise ``NotCovered``.
-        forwards: More classes, each with a wrapper of its ``forward`` that does its own checks.
     """
 
-    def __init__(
-        self, port: str, warn: bool, restated: Mapping[type, Method] = {}, forwards: Mapping[type, Method] = {}
-    ) -> None:
-        self._port, self._warn, self._own_classes = port, warn, tuple(forwards)
+    def __init__(self, port: str, warn: bool, restated: Mapping[type, Method] = {}) -> None:
+        self._port, self._warn = port, warn
         self._forwards: dict[type, Method] = {
             nn.Conv2d: _convolve_2d,
             **dict.fromkeys((nn.ConvTranspose2d, nn.BatchNorm2d), _with_contiguous_input),
             **{cls: self._guarded(cls, ours) for cls, ours in {**_RESTATED, **restated}.items()},
-            **forwards,
         }
         # The layers that are ported only for as long as a patch lasts.
         self._patched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -182,8 +178,6 @@ class Layers:
         """Some layers have one class for 2-D and 3-D, and ``mps`` runs them as they are in 2-D."""
         if isinstance(layer, nn.Upsample):
             return layer.mode == "trilinear"
-        if isinstance(layer, self._own_classes):
-            return upstream_class(layer) in self._own_classes  # A subclass runs its own code, on ported layers.
         return isinstance(layer, tuple(self._forwards)) and vars(layer).get("dim", 3) == 3
 
     def _portable(self, network: nn.Module) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""What the port needs to know about the UNet's blocks of two convolutions, to compute them in its own ways."""
+"""Recognise the UNet's convolutions and upsamplings, on whose settings the geometry of its tiles depends."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from torch import nn
 from mps_ops.layer_settings import common_size, is_doubling
 
 from ..._core.guard import CONV_METHODS, why_not_stock
-from ..._core.ported import Ported
 
 
 def is_same_convolution(layer: Any, side: int) -> bool:
@@ -22,8 +21,3 @@ def is_linear_doubling(upsample: Any) -> bool:
     """Return whether an ``Upsample`` interpolates linearly to twice the size."""
     is_linear = upsample.mode in ("bilinear", "trilinear")
     return is_linear and is_doubling(upsample.size, upsample.scale_factor, upsample.align_corners)
-
-
-def is_ported_3x3x3(conv: Any) -> bool:
-    """Return whether a layer is a ported 3 × 3 × 3 convolution that keeps the size, as CAREamics builds them."""
-    return isinstance(conv, nn.Conv3d) and isinstance(conv, Ported) and is_same_convolution(conv, 3)

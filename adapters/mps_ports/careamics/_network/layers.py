@@ -1,4 +1,4 @@
-"""The layers that CAREamics adds to torch's: N2V2's pooling, and the UNet's decoder."""
+"""The layer that CAREamics adds to torch's: N2V2's pooling."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -12,8 +12,7 @@ from mps_ops.volumes import autotuned_conv3d, max_pool3d
 from ..._core.networks.layers import Layers
 from ..._core.parity import check_once, require_parity
 from ..._core.wrapping import Method
-from .._compat import MAX_BLUR_POOL, UNET_DECODERS
-from . import decoder
+from .._compat import MAX_BLUR_POOL
 
 if TYPE_CHECKING:
     from careamics.models.unet.layers import MaxBlurPool
@@ -41,6 +40,4 @@ def _checked_pool_and_blur(upstream: Method, layer: "MaxBlurPool", x: Tensor) ->
     return _pool_and_blur(upstream, layer, x)
 
 
-LAYERS = Layers(
-    "careamics", True, {MAX_BLUR_POOL: _checked_pool_and_blur}, dict.fromkeys(UNET_DECODERS, decoder.forward)
-)
+LAYERS = Layers("careamics", True, {MAX_BLUR_POOL: _checked_pool_and_blur})

@@ -8,7 +8,6 @@ import torch
 from careamics.models.unet import UNet
 from torch import nn
 
-import mps_sim
 from helpers import relative_error, with_gradients
 from mps_ports.careamics import port
 from stacks import make_sensitive
@@ -43,18 +42,6 @@ def test_so_are_they_with_the_fewest_products(mps, fewest_products, n2v2, channe
     assert worst_error(mps, n2v2, channels=channels) < 5e-5
 
 
-@pytest.mark.parametrize("hooked", ["decoder_blocks.2", "decoder_blocks.3", "decoder_blocks.3.conv1"])
-def test_channels_are_mixed_first_unless_a_hook_would_miss_its_layer(mps, simulate, fewest_products, hooked):
-    unet, x = port(UNet(3, depth=2, num_channels_init=2)).to(mps), torch.randn(2, 1, 4, 4, 4, device=mps)
-    expected, seen = unet(x), []
-    with mps_sim.count() as counts:
-        unet(x)
-    assert (counts["kernel"]["upsampled_conv3d_forward"], counts["launch"]["aten::cat"]) == (2, 0)
-    unet.decoder.get_submodule(hooked).register_forward_hook(lambda *call: seen.append(call[2].shape))
-    assert relative_error(unet(x), expected) < 5e-5
-    assert seen[-1] == (2, 2, 4, 4, 4)
-
-
 @pytest.mark.parametrize("conv3d", ["conv2d", "winograd"])
 def test_a_batch_of_gradients_and_a_backward_pass_under_autocast(mps, fix, conv3d):
     def gradients(unet, x):
@@ -64,7 +51,7 @@ def test_a_batch_of_gradients_and_a_backward_pass_under_autocast(mps, fix, conv3
         with torch.autocast(x.device.type, torch.bfloat16, enabled=not x.is_cpu):
             return *batched, *torch.autograd.grad(out.sum(), leaves)
 
-    fix(conv3d=conv3d, upsampled_conv3d="mixed")
+    fix(conv3d=conv3d)
     stock, x = make_sensitive(UNet(3, depth=1, num_channels_init=2)), torch.randn(1, 1, 4, 4, 4)
     actual = gradients(port(copy.deepcopy(stock)).to(mps), x.to(mps))
     assert max(map(relative_error, actual, gradients(stock.double(), x.double()))) < 5e-5
