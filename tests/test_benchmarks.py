@@ -153,6 +153,24 @@ def test_the_jobs_go_on_after_a_failure_and_are_sorted_by_gain(script, tmp_path,
     assert len(script("_results").read(tmp_path / "a.csv")) == 6
 
 
+def test_a_job_has_one_first_time_and_one_line_for_both_sizes(script, tmp_path, monkeypatch):
+    bench, calls, seconds = script("bench_jobs"), [], iter([9, 4, 6, 2, 50, 10])
+
+    def side(folder, settings, timeout, cache):
+        calls.append((settings["points"], folder.name, cache))
+        return [(bench.WHOLE, (time := next(seconds)) + 10, "s"), (bench.AFTER_IMPORTS, time, "s")]
+
+    monkeypatch.setattr(bench, "in_new_process", side)
+    monkeypatch.setattr(sys, "argv", ["bench_jobs.py", "--csv", str(tmp_path / "a.csv"), "neighbours::port"])
+    with pytest.raises(SystemExit, match="False"):
+        bench.main()
+    small = [(30_000, way) for way in ("stock's first time", "SciPy", "first time", "port")]
+    assert [call[:2] for call in calls] == [*small, (2_000_000, "SciPy"), (2_000_000, "port")]
+    assert len({cache for *_, cache in calls}) == 1
+    table = script("_job_figures").job_figures(script("_results").read(tmp_path / "a.csv"))
+    assert table.splitlines()[2].endswith("points in a file | 50 s | 5.0 | 3.0 | 4 s | 2.0 | 1.5 |")
+
+
 def test_there_is_a_job_for_every_recipe_and_port(script):
     recipes, jobs = pytest.importorskip("mps_recipes._cli").app, script("jobs.table").JOBS.values()
     commands = {command.callback.__name__.replace("_", "-") for command in recipes.registered_commands}
