@@ -62,9 +62,11 @@ def cell2location(mps, monkeypatch):
         model.train(2, batch_size=20, enable_progress_bar=False)
         model.export_posterior(model.adata, sample_kwargs={"num_samples": 4})
 
-    for adata in (counts(0.05), counts(1)):
+    # The model keeps the layout of its signatures, which by default depends on the release of pandas.
+    for adata, order in ((counts(0.05), "C"), (counts(1), "F")):
+        signatures = np.asarray(np.random.gamma(1, 1, (24, 3)), order=order)
         Cell2locationMPS.setup_anndata(adata, batch_key="batch")
-        fit(Cell2locationMPS(adata, pd.DataFrame(np.random.gamma(1, 1, (24, 3)), adata.var_names, list("BTM"))))
+        fit(Cell2locationMPS(adata, pd.DataFrame(signatures, adata.var_names, list("BTM"), copy=False)))
     RegressionModelMPS.setup_anndata(adata, batch_key="batch", labels_key="label")
     fit(RegressionModelMPS(adata))
 
