@@ -228,7 +228,7 @@ class Autotuner:
         if self._save_choices and (saved := choices.load(x.device, call, self.implementations)):
             outcome = _Outcome(*saved, faults=[], from_disk=True)
         elif len(names := [name for name in self.implementations if usable(name) == name]) == 1:
-            return default
+            outcome = _Outcome(default, seconds={}, faults=[])
         else:
             # Handing each backward pass to autograd's own thread would add noise to the times.
             one_thread = torch.autograd.set_multithreading_enabled
@@ -306,6 +306,8 @@ class Autotuner:
             return f"{name}: fixed by {self.variable}"
         groups: dict[str, list[_Outcome]] = {}
         for (device, needs_grad, _), outcome in self._outcomes.copy().items():
+            if not (outcome.seconds or outcome.faults):
+                continue  # A lone implementation has had no trial.
             groups.setdefault(f"timed on {device} {'with' if needs_grad else 'without'} gradients", []).append(outcome)
         return "; ".join(f"{label}: {self._summarise(outcomes)}" for label, outcomes in groups.items())
 

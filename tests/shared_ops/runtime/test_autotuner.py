@@ -367,8 +367,11 @@ def test_without_kernels_choices_are_saved_and_a_lone_implementation_has_no_tria
     assert toy(kernel=(0, double), new=(0.001, double)).pick(x, gates=gates) == "new"
     clock.shapes.clear()
     assert toy(kernel=(0, double), new=(0.003, double)).pick(x, gates=gates) == "new"
-    assert toy(kernel=(0, double)).pick(x, gates=gates, variant=1) == "old"
+    assert (lone := toy(kernel=(0, double))).pick(x, gates=gates, variant=1) == "old"
+    monkeypatch.setattr(choices, "load", lambda *_: pytest.fail("A later call looked on the disk."))
+    assert lone.pick(x, gates=gates, variant=1) == "old"
     assert not clock.shapes
+    assert not lone.describe()
 
 
 def test_strict_mode_reaches_through_a_trial(toy, x):
