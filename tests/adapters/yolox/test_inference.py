@@ -79,10 +79,15 @@ def test_results_are_upstreams(mps, fix, images, fallbacks, implementation, dept
     assert not fallbacks
 
 
-@pytest.mark.parametrize(("choice", "launches"), [("kernel", 103), ("torch", 204)])
-def test_launches_of_nano_for_one_image(simulate, mps, fix, monkeypatch, choice, launches):
-    """The autotuner makes the same choice in each trial. The upload and the NMS take eight of the launches."""
-    monkeypatch.setattr(Autotuner, "pick", lambda *_, **__: choice)
+@pytest.mark.parametrize(
+    ("chooser", "choice", "launches"), [("tuner", "kernel", 103), ("tuner", "torch", 204), ("user", "torch", 215)]
+)
+def test_launches_of_nano_for_one_image(simulate, mps, fix, monkeypatch, chooser, choice, launches):
+    """The same choice serves each layer that has one. The upload and the NMS take eight of the launches."""
+    if chooser == "user":
+        fix(conv2d=choice, separable_conv2d=choice)
+    else:
+        monkeypatch.setattr(Autotuner, "pick", lambda *_, **__: choice)
     model, image = port(named_config("yolox_nano").get_model()).eval().to(mps), np.zeros((40, 30, 3), np.uint8)
 
     def detector():

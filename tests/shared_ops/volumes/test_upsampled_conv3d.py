@@ -76,6 +76,14 @@ def test_the_kernel_serves_only_float32(simulate, mps, monkeypatch, kernels, dty
     assert counts["kernel"]["upsampled_conv3d"] == launches
 
 
+def test_the_cpu_and_empty_inputs_get_the_usual_order(mps):
+    x, weight, *_ = (tensor.to(mps) for tensor in example((2, 2, 2)))
+    assert upsampled_conv3d._fastest(x, weight) == "mixed"
+    assert {upsampled_conv3d._fastest(other, weight) for other in (x.cpu(), x[:0], x[:, :0])} == {"torch"}
+    with pytest.raises(ValueError, match="cannot convolve features"):
+        upsample_and_convolve(x[0], None, weight, Epilogue())
+
+
 @pytest.mark.parametrize("skip_channels", [0, 2])
 def test_it_passes_its_trial(mps, monkeypatch, skip_channels):
     monkeypatch.delenv("MPS_PORTS_UPSAMPLED_CONV3D")
