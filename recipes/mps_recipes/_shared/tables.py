@@ -56,7 +56,7 @@ class Table:
 
     @functools.cached_property
     def columns(self) -> list[pd.Series]:
-        """The columns of ``rows``. pandas takes longer to pick one out than to read a hundred rows."""
+        """The columns of ``rows``. They are kept, since pandas builds a new Series each time that one is picked out."""
         return [column for _, column in self.rows.items()]
 
     @functools.cached_property

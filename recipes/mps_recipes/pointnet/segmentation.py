@@ -115,8 +115,9 @@ def _augmentation(points: int) -> Compose:
 
 def _iou(predicted: Tensor, true: Tensor, num_parts: int) -> Tensor:
     """Return one shape's intersection over union, averaged over the parts. One that is in neither counts as 1."""
-    both, *each = (parts.bincount(minlength=num_parts) for parts in (true[predicted == true], predicted, true))
-    return (both / (each[0] + each[1] - both)).nan_to_num(1).mean()
+    intersection = true[predicted == true].bincount(minlength=num_parts)
+    union = torch.cat([predicted, true]).bincount(minlength=num_parts) - intersection
+    return (intersection / union).nan_to_num(1).mean()
 
 
 def _plot_predictions(held_out: list[Data], predictions: tuple[Tensor, ...], num_parts: int) -> None:

@@ -1,4 +1,4 @@
-"""Make fake tensors directly. Through torch's operators each takes five times as long, and a trace needs a thousand."""
+"""Make fake tensors directly. A trace needs several for each layer, and torch's operators are slow to make them."""
 
 from typing import Any, NamedTuple
 
